@@ -213,7 +213,16 @@ impl Target {
 
     /// The configuration of a role at the end of the first phase, or of a change without phases.
     pub fn first_config<'a>(&'a self, role: &RoleName) -> Option<&'a RoleConfig> {
-        let early = self.phases.first().and_then(|it| it.get(role));
+        self.config_after(0, role)
+    }
+
+    /// The configuration of a role at the end of the phase with this index.
+    pub(crate) fn config_after<'a>(
+        &'a self,
+        nth: usize,
+        role: &RoleName,
+    ) -> Option<&'a RoleConfig> {
+        let early = self.phases.get(nth).and_then(|it| it.get(role));
         Some(early.or(self.blueprint.roles.get(role).map(|it| &it.role_config))?)
     }
 

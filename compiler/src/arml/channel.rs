@@ -99,7 +99,7 @@ fn secrets_with_periods<'a>(
     for secret in reader.entries(entry).unwrap_or_default() {
         check_secret_name(reader, secret.key, secret.key_span);
         let fields = reader.fields(&secret, "a secret", &["rotate_every"]);
-        let period = fields.get("rotate_every").and_then(|it| reader.long_duration(it, false));
+        let period = fields.get("rotate_every").and_then(|it| reader.period(it));
         periods.extend(period.map(|it| (secret.key.into(), it)));
         names.insert(secret.key.into());
     }

@@ -22,6 +22,7 @@ const SETTING_KEYS: &[&str] = &[
     "secrets",
     "accepts_several_secrets",
     "no_login",
+    "no_tls",
     "pass_env",
     "env",
     "user",
@@ -302,6 +303,7 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
     settings.accepts_several_secrets =
         fields.get("accepts_several_secrets").and_then(|it| reader.boolean(it));
     settings.no_login = fields.get("no_login").map(|it| words(reader, it)).unwrap_or_default();
+    settings.no_tls = fields.get("no_tls").map(|it| words(reader, it)).unwrap_or_default();
     settings.pass_env = fields.get("pass_env").map(|it| variables(reader, it)).unwrap_or_default();
     settings.service = service::read(reader, fields);
     settings

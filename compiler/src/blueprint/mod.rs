@@ -338,14 +338,24 @@ impl RoleConfig {
         names.map(String::as_str).chain(self.secret_parameters()).collect()
     }
 
+    /// Like [`Self::secrets_for`], without the values that the role only accepts.
+    pub(crate) fn secrets_sent_to(&self, exporter: &RoleName) -> BTreeSet<&str> {
+        let accepted = self.all_secrets().flat_map(|it| it.2.also_accepted.values()).flatten();
+        &self.secrets_for(exporter) - &accepted.filter_map(Version::reference).collect()
+    }
+
     /// The references of the secrets in the data, in the variables and in eyaml.
     pub fn secret_parameters(&self) -> impl Iterator<Item = &str> {
-        let variables = self.service.env.literals().map(|it| it.1);
-        let parameters = self.data.values().chain(variables).flat_map(crate::secret::references);
         let accepted = self.all_secrets().flat_map(|it| it.2.also_accepted.values()).flatten();
-        parameters
+        self.parameters_in_data()
             .chain(self.code.secrets.values().map(String::as_str))
             .chain(accepted.filter_map(Version::reference))
+    }
+
+    /// The references of the secrets in the data and in the variables.
+    pub(crate) fn parameters_in_data(&self) -> impl Iterator<Item = &str> {
+        let variables = self.service.env.literals().map(|it| it.1);
+        self.data.values().chain(variables).flat_map(crate::secret::references)
     }
 
     pub fn differs_only_in_code(&self, other: &RoleConfig) -> bool {

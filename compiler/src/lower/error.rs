@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
 
-use crate::name::{RoleName, SiteName, VolumeId};
+use crate::name::{ChannelName, RoleName, SiteName, VolumeId};
 use crate::requirement::{MAX_INSTANCES, Needs, Size};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -56,6 +56,12 @@ pub enum LowerError {
          {id}. Choose another name, or run `ancor volume purge {id}`"
     )]
     NameHasData { old: RoleName, new: RoleName, id: VolumeId },
+    #[error(
+        "`{role}` cannot turn `tls` on or off for `{channel}`, since members with and without TLS \
+         would form two clusters. Restore the setting, or add a role with the new one and copy the \
+         data to it"
+    )]
+    SplitsCluster { role: RoleName, channel: ChannelName },
     #[error(
         "`{0}` is external, so ancor does not scale or replace it. Edit its `members` in the spec"
     )]

@@ -8,6 +8,7 @@ use super::{Intent, LowerError};
 use crate::blueprint::RoleBlueprint;
 use crate::name::{InstanceId, RoleName, SiteName};
 use crate::policy::Remedy;
+use crate::requirement::Channel;
 use crate::system::{Instance, Observed, Phase};
 use crate::target::Placement;
 
@@ -51,6 +52,13 @@ impl Placer<'_> {
             .into_iter()
             .find(|it| *self.intent != Intent::Rollback && !is_repaired && self.can_stay(role, it));
         if self.can_stay(role, old) && planned.is_none() {
+            return Ok(None);
+        }
+        // A replica follows either a master with TLS or one without, so it cannot bridge the two.
+        let gains_or_loses_tls = |(name, had): (_, &Channel)| {
+            role.build.exports.get(name).is_some_and(|it| it.tls.is_some() != had.tls.is_some())
+        };
+        if model.build_of(old).exports.iter().any(gains_or_loses_tls) {
             return Ok(None);
         }
 

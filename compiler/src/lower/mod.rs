@@ -4,6 +4,7 @@
 //! why roles that import each other can be deployed.
 
 mod address;
+mod cluster;
 mod count;
 mod error;
 mod failover;
@@ -156,6 +157,7 @@ pub fn lower(
     locate_certificates(&mut target, sites);
     target.limits.hosts = host_rooms(&model, &target, sites);
     route::check(baseline, &target)?;
+    cluster::check_tls(&model, &target)?;
     withdrawal::withdraw(&model, &mut target);
     withdrawal::reapply_firewalls(&model, &mut target);
     target.restarts = ready_instances(&model, &target, |it| is_restarted(it, intent));

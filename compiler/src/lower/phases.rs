@@ -39,14 +39,20 @@ struct Phases<'a> {
 }
 
 pub(super) fn derive(model: &SystemModel, target: &Target) -> Vec<PhaseConfigs> {
-    let roles = || target.blueprint.roles.iter().filter(|it| it.1.role_config.has_credentials());
-    if roles().next().is_none() {
+    if !target.blueprint.roles.values().any(|it| it.role_config.has_credentials()) {
         return Vec::new();
     }
     let phases = Phases::new(model, &target.blueprint);
     let phase = |has_switched: bool| -> PhaseConfigs {
-        let differing = roles().filter_map(|(name, role)| {
-            let config = phases.config(name, role, has_switched);
+        let presented = phases.presented_parameters(has_switched);
+        let holders = target
+            .blueprint
+            .roles
+            .iter()
+            .filter(|(_, it)| it.role_config.has_credentials() || it.role_config.has_secrets());
+        let differing = holders.filter_map(|(name, role)| {
+            let mut config = phases.config(name, role, has_switched);
+            config.substitute_parameters(&presented);
             (config != *role.role_config).then(|| (name.clone(), Arc::new(config)))
         });
         differing.collect()
@@ -98,6 +104,7 @@ impl<'a> Phases<'a> {
         for (role, configs) in this.in_use.clone() {
             configs.into_iter().for_each(|config| this.record(role, config));
         }
+        this.record_other_holders();
         // An importer whose outputs are out of date may have any accepted value in one of them.
         if model.instances.values().any(|it| it.is_outdated && it.is_in_service()) {
             for Usage { presented, accepted_by_all } in this.usages.values_mut() {
@@ -133,9 +140,24 @@ impl<'a> Phases<'a> {
         }
     }
 
+    /// A role may log in with a parameter although it has no ordinary import of the exporter.
+    fn record_other_holders(&mut self) {
+        let held = self.in_use.values().flatten().flat_map(|it| it.parameters_in_data());
+        let held: BTreeSet<_> = held.map(|it| Version::Given(it.into())).collect();
+        for Usage { presented, accepted_by_all } in self.usages.values_mut() {
+            presented.extend(accepted_by_all.iter().flat_map(|it| it & &held));
+        }
+    }
+
     /// A secret changes in one step if an exporter takes only one value, or if a holder cannot be
     /// reconfigured. The planner reports that as downtime.
     fn forget_what_cannot_overlap(&mut self, name: &RoleName, role: &RoleBlueprint) {
+        if role.build.method.is_immutable() {
+            let held: BTreeSet<_> = role.role_config.parameters_in_data().collect();
+            for (parameter, _) in self.parameters().filter(|it| held.contains(it.1.as_str())) {
+                self.usages.remove(&Credential::Given(parameter.clone()));
+            }
+        }
         let takes_one = !role.build.options.accepts_several_secrets;
         for (exporter, channel, secrets) in role.role_config.all_secrets() {
             if role.build.method.is_immutable() || exporter == name && takes_one {
@@ -146,25 +168,37 @@ impl<'a> Phases<'a> {
         }
     }
 
+    /// The name and the reference of each parameter that is shared over a channel.
+    fn parameters(&self) -> impl Iterator<Item = (&'a String, &'a String)> + use<'a> {
+        let all = self.blueprint.roles.values().flat_map(|it| it.role_config.all_secrets());
+        all.flat_map(|it| &it.2.parameters)
+    }
+
+    /// For the new reference of each shared parameter, the one that every role has in a phase.
+    fn presented_parameters(&self, has_switched: bool) -> BTreeMap<String, String> {
+        let presented = |(name, new): (&String, &String)| {
+            let usage = self.usages.get(&Credential::Given(name.clone()))?;
+            let (presented, _) = usage.during(Version::Given(new.clone()), has_switched)?;
+            Some((new.clone(), presented.reference()?.into()))
+        };
+        self.parameters().filter_map(presented).collect()
+    }
+
     fn config(&self, name: &RoleName, role: &RoleBlueprint, has_switched: bool) -> RoleConfig {
-        let (mut config, mut old_values) = (RoleConfig::clone(&role.role_config), BTreeMap::new());
+        let mut config = RoleConfig::clone(&role.role_config);
         for (exporter, channels) in &mut config.secrets {
             for (channel, secrets) in channels {
                 for (secret, new) in secrets.clone().presented() {
                     let usage = self.usages.get(&Credential::of(secrets, channel, secret, &new));
-                    let during = usage.and_then(|it| it.during(new.clone(), has_switched));
+                    let during = usage.and_then(|it| it.during(new, has_switched));
                     let Some((presented, others)) = during else { continue };
                     secrets.present(secret, &presented);
                     if exporter == name && !others.is_empty() {
                         secrets.also_accepted.entry(secret.clone()).or_default().extend(others);
                     }
-                    if let (Version::Given(new), Version::Given(old)) = (new, presented) {
-                        old_values.insert(new, old);
-                    }
                 }
             }
         }
-        config.substitute_parameters(&old_values);
         if let Some(tls) = &mut config.tls {
             self.overlap_certificates(name, tls, has_switched);
         }
@@ -178,11 +212,9 @@ impl<'a> Phases<'a> {
             usage.and_then(|it| it.during(Version::Generated(tls.authority), has_switched));
         let mut own = self.certificates_of(name);
         if let Some((presented, others)) = during {
-            let new = tls.authority;
-            tls.authority = number(presented).unwrap_or(new);
+            // The serial is the new one in every phase, since the old certificate may have expired.
+            tls.authority = number(presented).unwrap_or(tls.authority);
             tls.also_trusted = others.into_iter().filter_map(number).collect();
-            let old = own.clone().find(|it| it.authority == tls.authority && it.authority != new);
-            tls.serial = old.map_or(tls.serial, |it| it.serial);
         }
         // A renamed role keeps its old name until the exporters allow the new one.
         if !has_switched && own.clone().all(|it| it.role != *name) {

@@ -67,6 +67,8 @@ pub struct Settings {
     pub accepts_several_secrets: Option<bool>,
     /// The exports on which the service accepts any client without authentication.
     pub no_login: BTreeSet<String>,
+    /// The exports on which the service speaks only plaintext.
+    pub no_tls: BTreeSet<String>,
     /// The operator's environment variables that hooks may see on a `local` site.
     pub pass_env: BTreeSet<String>,
     pub service: Service,
@@ -152,6 +154,7 @@ impl Settings {
         defaults.provides.extend(self.provides);
         defaults.requires.extend(self.requires);
         defaults.no_login.extend(self.no_login);
+        defaults.no_tls.extend(self.no_tls);
         defaults.pass_env.extend(self.pass_env);
         for (channel, names) in self.secrets {
             defaults.secrets.entry(channel).or_default().extend(names);

@@ -152,6 +152,7 @@ pub fn resolve(
     let mut blueprint = Blueprint { constraints, ..Blueprint::default() };
     for ((role, implementation), settings) in spec.roles().iter().zip(chosen).zip(chosen_settings) {
         resolver.errors.extend(secrets::check_public_channels(spec, role, &settings));
+        resolver.errors.extend(tls::check_support(spec, role, &settings));
         if let Some(resolved) =
             resolver.role_blueprint(role, implementation, settings.provides, context)
         {

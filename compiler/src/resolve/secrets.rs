@@ -109,13 +109,18 @@ pub(super) fn advise_on_rotation(spec: &Spec, blueprint: &Blueprint) -> Vec<Diag
     exports.map(|(role, export)| warn(role, export)).collect()
 }
 
-/// Checks the channels in `secrets` and `no_login`, since a typo would leave a service unprotected.
-/// A class's defaults are not checked, because they may name a channel that only some roles export.
+/// Checks the channels in `secrets`, `no_login` and `no_tls`, since a typo would leave a service
+/// unprotected. A class's defaults are not checked, because they may name a channel that only some
+/// roles export.
 pub(super) fn check_channels(spec: &Spec, role: &Role, it: &Implementation) -> Vec<Diagnostic> {
     let exports = || role.exports.iter().map(|export| export.name.as_str());
     let with_secrets = it.settings.secrets.keys().map(|name| ("secrets", name.as_str()));
     let with_no_login = it.settings.no_login.iter().map(|name| ("no_login", name.as_str()));
-    let unknown = with_secrets.chain(with_no_login).filter(|it| !exports().any(|own| own == it.1));
+    let with_no_tls = it.settings.no_tls.iter().map(|name| ("no_tls", name.as_str()));
+    let unknown = with_secrets
+        .chain(with_no_login)
+        .chain(with_no_tls)
+        .filter(|it| !exports().any(|own| own == it.1));
     let report = |(key, name): (&str, &str)| {
         let message = format!("`{key}` names `{name}`, which `{}` does not export", role.slug);
         spec.error("unknown-channel", it.span, message).and_help(suggest(name, exports()))

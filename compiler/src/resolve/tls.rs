@@ -8,7 +8,7 @@ use crate::blueprint::Blueprint;
 use crate::credentials::Tls;
 use crate::diagnostic::Diagnostic;
 use crate::name::{ChannelName, RoleName};
-use crate::requirement::{Export, Hook, Role, Spec, TlsMode};
+use crate::requirement::{Export, Hook, Role, Settings, Spec, TlsMode};
 
 /// Lowering fills in the authority and the serial.
 pub(super) fn add_certificates(spec: &Spec, blueprint: &mut Blueprint) -> Vec<Diagnostic> {
@@ -47,6 +47,18 @@ pub(super) fn add_certificates(spec: &Spec, blueprint: &mut Blueprint) -> Vec<Di
         });
     }
     errors
+}
+
+/// Reports each channel with `tls` on which the service would speak plaintext all the same.
+pub(super) fn check_support(spec: &Spec, role: &Role, settings: &Settings) -> Vec<Diagnostic> {
+    let is_plaintext =
+        |it: &&Export| it.channel.tls.is_some() && settings.no_tls.contains(it.name.as_str());
+    let report = |Export { name, span, .. }: &Export| {
+        let message = format!("the implementation of `{}` has no TLS on `{name}`", role.slug);
+        let help = "remove `tls` from this export, or choose an implementation that supports it";
+        spec.error("no-tls", *span, message).and_help(help)
+    };
+    role.exports.iter().filter(is_plaintext).map(report).collect()
 }
 
 fn no_certificate(spec: &Spec, role: &Role, exporter: &Role, export: &Export) -> Diagnostic {

@@ -13,7 +13,9 @@ impl SystemModel {
     /// The safe way is to add a second secret to the exporter, move the importers to it, and drop
     /// the first. That is no swap, whether it takes three changes or the phases of one.
     pub fn secret_swaps<'a>(&self, target: &'a Target) -> BTreeSet<&'a RoleName> {
-        &self.swapped_names(target) | &self.swapped_versions(target)
+        let mut swaps = &self.swapped_names(target) | &self.swapped_versions(target);
+        swaps.extend(swapped_between_phases(target));
+        swaps
     }
 
     /// Finds the secrets that get a new value in one step.
@@ -66,10 +68,28 @@ impl SystemModel {
     }
 }
 
+/// Finds the exporters that accept one value of a parameter which has phases for another's sake.
+fn swapped_between_phases(target: &Target) -> BTreeSet<&RoleName> {
+    let running: BTreeSet<_> = target.instances.iter().map(|it| &it.role).collect();
+    let mut swaps = BTreeSet::new();
+    for nth in 0..target.phases.len() {
+        let configs =
+            |role| Some([target.config_after(nth, role)?, target.config_after(nth + 1, role)?]);
+        for importer in running.iter().filter_map(|it| configs(it)) {
+            let exporters = importer[1].imports.keys().filter(|it| running.contains(it));
+            swaps.extend(
+                exporters
+                    .filter(|name| configs(name).is_some_and(|it| is_swap(name, importer, it))),
+            );
+        }
+    }
+    swaps
+}
+
 /// Each pair is a role's config before and after the change. `name` is the exporter's name.
 fn is_swap(name: &RoleName, importer: [&RoleConfig; 2], exporter: [&RoleConfig; 2]) -> bool {
     let ([sent, to_send], [accepted, to_accept]) =
-        (importer.map(|it| it.secrets_for(name)), exporter.map(|it| it.secrets_for(name)));
+        (importer.map(|it| it.secrets_sent_to(name)), exporter.map(|it| it.secrets_for(name)));
     let (shared, to_share) = (&sent & &accepted, &to_send & &to_accept);
     let dropped: Vec<_> = shared.difference(&to_share).collect();
     let added: Vec<_> = to_share.difference(&shared).collect();

@@ -371,6 +371,17 @@ impl<'a> Reader<'a> {
         self.duration_within(entry, may_be_zero, "366d")
     }
 
+    /// Reads a time that is usually days, so that a bare number cannot be taken for seconds.
+    pub fn period(&mut self, entry: &Entry<'a>) -> Option<Duration> {
+        let entry = &self.substitute_non_secret(entry)?;
+        if self.scalar(entry.node).is_some_and(|it| it.trim().parse::<f64>().is_ok()) {
+            self.wrong_type(entry, "a length of time with a unit")
+                .with_help("write it like `30d` or `12h`");
+            return None;
+        }
+        self.long_duration(entry, false)
+    }
+
     fn duration_within(
         &mut self,
         entry: &Entry<'a>,

@@ -116,6 +116,71 @@ fn a_shared_parameter_with_a_new_value_goes_through_the_same_phases() {
     assert_eq!(sent(&world, Intent::Apply, show), expected);
 }
 
+/// A world that is about to change `key`, which `other` has too. `more` is the rest of that role.
+fn with_third_holder(spec: &str, more: &str) -> World {
+    let spec = spec
+        .replace("other: { ", &format!("other: {{ data: {{ key: {{ param: key }} }}, {more}, "));
+    let mut world = World::new(SPEC);
+    world.blueprint = with_parameter(&spec, "old");
+    world.apply(Intent::Apply);
+    world.blueprint = with_parameter(&spec, "new");
+    world
+}
+
+#[test]
+fn every_role_that_has_a_shared_parameter_switches_in_the_second_phase() {
+    for more in ["imports: { db: { channels: sql, observe: true } }", "min: 1"] {
+        let mut world = with_third_holder(SPEC, more);
+        let show = |data: &Value| references(&data["exports"]["sql"]["accepted_secrets"]["key"]);
+        let mut all = sent(&world, Intent::Apply, show);
+        all.retain(|it| !it.starts_with("app"));
+        all[1..3].sort();
+        assert_eq!(all, ["db: new old", "db: new old", "other: ", "db: new"]);
+
+        // The old value stays accepted if the change is interrupted before `other` has switched.
+        let (target, plan) = world.plan(Intent::Apply).unwrap();
+        let other = world.instances("other")[0].id.clone();
+        world.model.adopt(&target);
+        for step in &plan.steps[..plan.last_phase.unwrap()] {
+            if step.action.instance() != Some(&other) {
+                world.model.begin(&step.action);
+                world.model.finish(&step.action);
+            }
+        }
+        world.began(target);
+        assert_eq!(sent(&world, Intent::Resume, show), ["other: ", "db: new"]);
+    }
+}
+
+#[test]
+fn a_shared_parameter_is_downtime_only_for_the_exporter_that_accepts_one_value() {
+    let spec = SPEC.replace("{ db: sql }", "{ db: sql, other: sql }");
+    let mut world =
+        with_third_holder(&spec, "exports: { sql: { type: single_port, protocol: tcp } }");
+    assert_eq!(world.plan(Intent::Apply).err(), Some(PlanError::SecretSwap(vec!["other".into()])));
+    world.waivers.downtime.insert("other".into());
+    let (target, mut plan) = world.plan(Intent::Apply).unwrap();
+    assert_eq!(plan.downtime, ["other".into()].into());
+
+    plan.waivers = Waivers::default();
+    let violation = verify(&world.model, &target, &plan).unwrap_err();
+    assert_eq!(violation.guarantee, Guarantee::NoRefusedCredential);
+}
+
+#[test]
+fn a_role_that_imports_itself_can_change_its_mind_about_a_parameters_new_value() {
+    let spec = SPEC.replace("    exports:", "    min: 2\n    imports: { db: sql }\n    exports:");
+    let mut world = with_third_holder(&spec, "min: 1");
+    let (target, plan) = world.plan(Intent::Apply).unwrap();
+    world.model.adopt(&target);
+    let first = plan.steps.iter().find(|it| it.action.kind() == "configure").unwrap();
+    world.model.begin(&first.action);
+    world.model.finish(&first.action);
+    world.began(target);
+    world.blueprint = with_parameter(&spec, "third");
+    assert!(world.apply(Intent::Apply).downtime.is_empty());
+}
+
 #[test]
 fn rotating_is_downtime_if_the_exporter_accepts_one_value() {
     let mut world = World::deployed(&SPEC.replace(", accepts_several_secrets: true", ""));

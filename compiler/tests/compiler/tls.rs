@@ -1,11 +1,12 @@
 //! Tests which roles get certificates, and the changes that TLS on a channel causes.
 
-use ancor_compiler::lower::Intent;
+use ancor_compiler::lower::{Intent, LowerError};
 use ancor_compiler::resolve::{ResolveContext, Sources, resolve};
 use ancor_compiler::verify::{Guarantee, verify};
 use insta::assert_snapshot;
 use serde_json::{Value, json};
 
+use crate::failover;
 use crate::front_end::check_with;
 use crate::oracle::{Oracle, Verdict};
 use crate::rotation::{SPEC, authority, sent};
@@ -86,6 +87,36 @@ fn turning_tls_on_and_off_replaces_the_exporter_and_moves_its_importers_over() {
 }
 
 #[test]
+fn a_master_that_gains_or_loses_tls_hands_over_its_volume_and_does_not_fail_over() {
+    let mut world = World::deployed(failover::SPEC);
+    world.waivers.any_downtime = true;
+    let volumes = world.instances("master").remove(0).volumes;
+    for spec in [&failover::SPEC.replace("secrets:", "tls: mutual, secrets:"), failover::SPEC] {
+        assert!(world.edit(spec).downtime.contains("master"));
+        assert_eq!(world.instances("master")[0].volumes, volumes);
+    }
+}
+
+#[test]
+fn a_cluster_with_data_cannot_turn_tls_on_or_off_between_its_members() {
+    let plain = "
+roles:
+  db:
+    min: 3
+    exports: { peer: { type: single_port, protocol: tcp } }
+    imports: { db: peer }
+    implementations: { it: { run: it, reload: hup, stateful: true } }";
+    let secured = plain.replace("tcp", "tcp, tls: true");
+    for (from, to) in [(plain, secured.as_str()), (&secured, plain)] {
+        let mut world = World::deployed(from);
+        world.blueprint = blueprint(to);
+        assert!(matches!(world.lower(&Intent::Apply), Err(LowerError::SplitsCluster { .. })));
+        world.blueprint = blueprint(&to.replace("stateful: true", "stateful: false"));
+        assert!(world.lower(&Intent::Apply).is_ok());
+    }
+}
+
+#[test]
 fn a_renewal_reconfigures_only_its_role_and_restarts_only_what_cannot_reload() {
     let renewed = |implementation: &str| {
         let mut world = World::deployed(&mutual().replacen(
@@ -106,6 +137,13 @@ fn a_renewal_reconfigures_only_its_role_and_restarts_only_what_cannot_reload() {
 }
 
 #[test]
+fn no_phase_of_a_new_authority_keeps_a_certificate_that_may_have_expired() {
+    let world = World::deployed(&mutual());
+    let serials = sent(&world, authority(), |data| data["ancor"]["tls"]["serial"].to_string());
+    assert!(serials.len() == 6 && serials.iter().all(|it| it.ends_with(": 2")), "{serials:?}");
+}
+
+#[test]
 fn a_service_that_reads_its_authorities_once_restarts_when_they_change() {
     let spec = mutual().replace("{ <<: *it", "{ <<: *it, env: { A: '{{json ancor.tls.trusted}}' }");
     let mut world = World::deployed(&spec.replace("  db:\n", "  db:\n    min: 2\n"));
@@ -121,7 +159,7 @@ roles:
   a:
     exports:
       x: { type: single_port, protocol: tcp, tls: both }
-      y: { type: single_port, protocol: tcp, secrets: { a b: {}, c: { rotate: 1d }, d: { rotate_every: monthly }, e: 1d } }";
+      y: { type: single_port, protocol: tcp, secrets: { a b: {}, c: { rotate: 1d }, d: { rotate_every: monthly }, e: 1d, f: { rotate_every: 30 } } }";
     assert_snapshot!(check_with(spec, &Default::default()));
 
     let resolved =
@@ -132,6 +170,10 @@ roles:
         errors[0].message,
         "`sql` of `db` has `tls`, but ancor cannot give `host` a certificate"
     );
+
+    let plaintext = mutual().replace("<<: *it,", "<<: *it, no_tls: [sql],");
+    let errors = resolved(&plaintext).unwrap_err();
+    assert_eq!(errors[0].message, "the implementation of `db` has no TLS on `sql`");
 
     let periodic = SPEC.replace("[password]", "{ password: { rotate_every: 30d } }");
     assert_eq!(resolved(&periodic).unwrap().advice.len(), 0);

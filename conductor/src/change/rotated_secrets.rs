@@ -70,15 +70,16 @@ fn rotated_values(
             let versioned = |version: u64| format!("{reference}#{version}");
             let had = earlier.clone().flatten().find(|it| it.names.contains(name));
             let (had, wanted) = (had.map(|it| it.version_of(name)), secrets.version_of(name));
-            let newest = environment.secrets.get(&reference);
-            let Some((had, newest)) = had.filter(|&it| it != wanted).zip(newest) else { continue };
             // A rollback of an unfinished rotation returns to a value that is still stored.
-            let value = match environment.secrets.get(&versioned(wanted)) {
-                Some(value) => value.clone(),
-                None => vault.seal(&random::hex(2))?,
-            };
-            values.extend([(versioned(had), newest.clone()), (versioned(wanted), value.clone())]);
-            values.insert(reference, value);
+            let mut value = environment.secrets.get(&versioned(wanted)).cloned();
+            let newest = environment.secrets.get(&reference);
+            if let Some((had, newest)) = had.filter(|&it| it != wanted).zip(newest) {
+                let new = value.map_or_else(|| vault.seal(&random::hex(2)), Ok)?;
+                let old = environment.secrets.get(&versioned(had)).unwrap_or(newest);
+                values.extend([(versioned(had), old.clone()), (versioned(wanted), new.clone())]);
+                value = Some(new);
+            }
+            values.extend(value.map(|it| (reference, it)));
         }
     }
     Ok(values)

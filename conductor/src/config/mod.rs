@@ -146,7 +146,7 @@ impl Config {
         if let Some(entry) = fields.get("secrets") {
             let fields = reader.fields(entry, "`secrets`", &["key_file", "certificate_lifetime"]);
             if let Some(entry) = fields.get("certificate_lifetime") {
-                let lifetime = reader.long_duration(entry, false);
+                let lifetime = reader.period(entry);
                 config.certificate_lifetime = lifetime.unwrap_or(config.certificate_lifetime);
             }
             // A `key_file` that has lost its value must not fall back to another key.

@@ -221,11 +221,15 @@ impl RoundContext<'_> {
         of_run.or_else(of_step).unwrap_or("a step failed, or the change was interrupted".into())
     }
 
-    /// Ignores instances that are marked as failed, or that the supervisor has given up on.
     fn is_all_healthy(&self) -> bool {
+        self.unhealthy().next().is_none()
+    }
+
+    /// Leaves out instances that are marked as failed, or that the supervisor has given up on.
+    fn unhealthy(&self) -> impl Iterator<Item = &Instance> {
         let unhealthy = self.input.checks.iter().filter(|it| it.1.verdict != Verdict::Healthy);
-        let mut instances = unhealthy.filter_map(|(id, _)| self.model.instances.get(id));
-        instances.all(|it| it.failure.is_some() || self.is_given_up(it))
+        let instances = unhealthy.filter_map(|(id, _)| self.model.instances.get(id));
+        instances.filter(|it| it.failure.is_none() && !self.is_given_up(it))
     }
 
     fn verdict(&self, instance: &Instance) -> Option<Verdict> {

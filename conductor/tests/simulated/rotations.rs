@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ancor_compiler::plan::Plan;
-use ancor_conductor::change::{self, Request, SecretSelection, StageOptions};
+use ancor_conductor::change::{self, Edit, Request, SecretSelection, StageOptions};
 use ancor_conductor::debugger::{PlantedDefects, Simulation};
 use ancor_conductor::executor::Controls;
 use ancor_conductor::reconcile::DecisionKind;
-use ancor_conductor::source::Library;
+use ancor_conductor::source::{Library, ParameterValues};
 use ancor_conductor::stateless::StatelessSpec;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
+use crate::cloud::Cloud;
 use crate::supervised::Supervised;
 use crate::{NAME, Operator, ROLLBACK, spec};
 
@@ -111,6 +112,23 @@ async fn scaling_a_repair_or_a_rollback_can_follow_a_crash_in_any_phase() {
     assert!(tried.iter().all(|it| *it > 4), "{tried:?}");
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_rollback_restores_the_stored_value_after_a_second_change_has_failed_too() {
+    for edited in [SPEC.replace(", secrets: [password]", ""), SPEC.replace("sql", "pg")] {
+        let operator = Operator::with(SPEC).await;
+        let old = accepted(&operator);
+        operator.cloud.state().lasting_faults = vec![("configure", "db")];
+        operator.ask(everything()).await.unwrap_err();
+        let failure = operator.up(&edited).await.unwrap_err().to_string();
+        assert!(failure.starts_with("the change is unfinished"), "{failure}");
+        operator.cloud.state().lasting_faults.clear();
+        operator.ask(ROLLBACK).await.unwrap();
+        operator.ask(Request::Scale { role: "db", count: Some(3) }).await.unwrap();
+        assert_eq!(accepted(&operator), old);
+        assert_eq!(operator.discrepancies().await, [""; 0]);
+    }
+}
+
 /// Lets each instance run through its own steps without waiting for any other.
 fn without_phases(plan: &mut Plan) {
     for at in 0..plan.steps.len() {
@@ -177,4 +195,51 @@ async fn the_supervisor_rotates_a_secret_and_renews_certificates_when_each_is_du
     assert_eq!(accepted(&it.operator).intersection(&old).count(), 1, "only the authority stays");
     assert_eq!(replaced_after(16, 2).await, ["app.certificate", "db.certificate"]);
     it.assert_converged().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unhealthy_instance_delays_only_its_own_roles_renewal_and_not_until_expiry() {
+    let user = "  user:\n    imports: { other: it, db: sql }\n    implementations: { it: { run: it, reload: hup } }";
+    let other = "  other:\n    repair: never\n    exports: { it: { type: single_port, protocol: tcp } }\n    implementations: { it: { run: it } }";
+    let operator = Operator::with(&format!("{SPEC}{user}\n{other}")).await;
+    let it = Supervised { operator, now: Timestamp::now().into() };
+    let environment = async || it.operator.context().environment(NAME).await.unwrap();
+    let serial = async |role: &str| {
+        let latest = environment().await.latest().unwrap().target.blueprint.clone();
+        latest.roles[role].role_config.tls.as_ref().unwrap().serial
+    };
+    // `user` is not repaired, because it depends on a role that has failed too.
+    it.hang("other");
+    it.hang("user");
+    it.rounds(6).await;
+    it.pass(SignedDuration::from_hours(24 * 16));
+    it.rounds(4).await;
+    assert!(serial("app").await > 1);
+    assert_eq!(serial("user").await, 1);
+    it.pass(SignedDuration::from_hours(24 * 8));
+    it.rounds(6).await;
+    assert!(serial("user").await > 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_scaling_does_not_block_the_parameters_rotation_that_it_continues() {
+    let text = SPEC
+        .replace("    implementations:", "    data: { key: { param: key } }\n    implementations:");
+    let file = spec(&format!("parameters: {{ key: {{ type: string, secret: true }} }}{text}"));
+    let values = |value: &str| ParameterValues::from([("key".into(), value.into())]);
+    let (operator, first) = (Operator::on(Cloud::default()), values("the first value"));
+    operator.ask(Request::Spec(Edit { values: first, ..Edit::of(&file) })).await.unwrap();
+    let (names, values) = (vec!["key".into()], values("the second value"));
+    let rotate = Request::RotateSecrets(SecretSelection { names, values, ..Default::default() });
+    let scale = || Request::Scale { role: "app", count: Some(2) };
+
+    operator.cloud.state().lasting_faults = vec![("configure", "app")];
+    operator.ask(rotate).await.unwrap_err();
+    operator.ask(scale()).await.unwrap_err();
+    operator.cloud.state().lasting_faults.clear();
+    operator.ask(scale()).await.unwrap();
+    assert_eq!(operator.discrepancies().await, [""; 0]);
+    let state = operator.cloud.state();
+    let mut data = state.machines.iter().flat_map(|it| &it.using);
+    assert!(data.all(|it| it["key"] == "the second value"));
 }

@@ -125,10 +125,16 @@ impl Proposal {
 pub(crate) fn base_revision(environment: &Environment) -> Result<&Revision> {
     let Environment { name, committed, active, .. } = environment;
     let spec = |it: &Revision| it.target.blueprint.without_versions();
+    let is_operation = |purpose| {
+        use Purpose::{Converge, Replace, Restart, Rotate, Scale};
+        matches!(purpose, Scale | Replace | Rotate | Restart | Converge)
+    };
     match (committed, active) {
         (Some(committed), None) => Ok(committed),
         (Some(_), Some(new)) if new.target.purpose == Purpose::RotateSecrets => Ok(new),
         (Some(old), Some(new)) if spec(new) == spec(old) => Ok(old),
+        // Such a change has another spec only if it continues the rotation of a parameter.
+        (Some(_), Some(new)) if is_operation(new.target.purpose) => Ok(new),
         (_, Some(_)) => Err(ChangeError::UnfinishedChange { environment: name.clone() }.into()),
         (None, None) => Err(ChangeError::NothingDeployed { environment: name.clone() }.into()),
     }

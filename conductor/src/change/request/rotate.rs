@@ -55,6 +55,12 @@ pub(super) async fn propose(
     }
     let mut proposal =
         Proposal::from_revision(environment, Some(base), Intent::RotateSecrets(rotation));
+    let unused = selection.values.keys().filter(|it| !given.contains_key(*it));
+    proposal.notes.extend(
+        unused.map(|it| {
+            format!("the value of `{it}` is not used, since the command does not name it")
+        }),
+    );
     if !given.is_empty() {
         give_values(context, environment, &mut proposal, given, options).await?;
     }

@@ -212,6 +212,8 @@ roles:
     // `app` would have to restart, which no waiver allows. That holds nothing else up.
     assert_has(&home.ok("environment commit"), &["the certificates of app are due"]);
     assert!(certificate("app") == app && certificate("db") != db);
+    home.ok("environment plan spec.yaml");
+    assert_has(&home.ok("environment commit"), &["app are due, and the stored plan does not"]);
 
     home.write("home/ancor.yaml", "secrets: { certificate_lifetime: 30d }");
     let db = certificate("db");

@@ -1,4 +1,5 @@
 packages: [etcd-server, etcd-client]
+no_tls: [metrics]
 stateful: true
 secrets: { client: [password] }
 no_login: [peer]

@@ -1,4 +1,5 @@
 packages: [prometheus, curl]
+no_tls: [http]
 stateful: true
 secrets: { http: [password] }
 run: exec prometheus-control run

@@ -24,8 +24,12 @@ def log_in(path: str) -> list[str]:
     for member in data["imports"]["store"].values():
         address, http = member["ip_address"], member["http"]
         try:
-            with context.wrap_socket(socket.create_connection((address, http["port"])), server_hostname=address) as it:
-                it.sendall(f"GET /{http['secrets']['password']}/{data['token']} HTTP/1.0\r\n\r\n".encode())
+            with context.wrap_socket(
+                socket.create_connection((address, http["port"])), server_hostname=address
+            ) as it:
+                it.sendall(
+                    f"GET /{http['secrets']['password']}/{data['token']} HTTP/1.0\r\n\r\n".encode()
+                )
                 outcomes.append(it.recv(4096).split()[1].decode())
         except (OSError, IndexError) as error:
             outcomes.append(repr(error))

@@ -11,7 +11,9 @@ class Request(socketserver.BaseRequestHandler):
     def handle(self) -> None:
         with open(os.environ["ANCOR_DATA"], encoding="utf-8") as file:
             data = json.load(file)
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=os.environ["ANCOR_TLS_CA"])
+        context = ssl.create_default_context(
+            ssl.Purpose.CLIENT_AUTH, cafile=os.environ["ANCOR_TLS_CA"]
+        )
         context.verify_mode = ssl.CERT_REQUIRED
         context.load_cert_chain(os.environ["ANCOR_TLS_CERT"], os.environ["ANCOR_TLS_KEY"])
         with context.wrap_socket(self.request, server_side=True) as connection:
@@ -19,7 +21,11 @@ class Request(socketserver.BaseRequestHandler):
             role = connection.getpeercert()["subject"][0][0][1]
             own = data["exports"]["http"]
             accepted = own["accepted_secrets"]
-            paths = [f"/{password}/{token}" for password in accepted["password"] for token in accepted["token"]]
+            paths = [
+                f"/{password}/{token}"
+                for password in accepted["password"]
+                for token in accepted["token"]
+            ]
             is_accepted = path == "/up" or (role in own["allowed_roles"] and path in paths)
             connection.sendall(b"HTTP/1.0 %d \r\n\r\n" % (200 if is_accepted else 403))
             connection.shutdown(socket.SHUT_WR)

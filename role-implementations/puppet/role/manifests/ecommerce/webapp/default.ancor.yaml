@@ -1,4 +1,5 @@
 packages: [ruby-activerecord, ruby-mysql2, ruby-sidekiq, ruby-railties, ruby-actionpack, unicorn, curl]
+no_tls: [http]
 # Unicorn's port is open for seconds before Rails answers.
 ready: shop-control web ready
 reload: shop-control web reload

@@ -1,4 +1,5 @@
 packages: [wordpress, wordpress-theme-twentytwentythree, apache2, libapache2-mod-php, php-mysql, curl]
+no_tls: [http]
 # Without a theme WordPress answers 200 with no body, so this looks for the end of a page.
 ready: curl -fsS --noproxy '*' "http://127.0.0.1:$ANCOR_PORT_HTTP/" | grep '</html>' >/dev/null
 # Requests in flight finish with the old settings, so this waits until their processes have ended.
