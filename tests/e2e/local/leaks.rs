@@ -118,11 +118,13 @@ fn no_command_route_or_readable_file_has_one() {
     assert_eq!(with_secrets(&|mode| mode & 0o044 != 0), [""; 0]);
     assert_eq!(fs::metadata(home.path("home/state.db")).unwrap().permissions().mode() & 0o077, 0);
 
+    let rotated = it.rotate_everything(db);
+    assert_ne!(rotated, password);
     it.call_every_route(app, &it.server.api.clone(), true);
     it.run("host list; host drain none; host undrain none; host reboot --all; import compose none --out none");
     it.run("down --yes --force; environment remove production --yes; volume purge none --yes");
     it.printed += &it.server.log();
-    assert_eq!(it.printed.lines().find(|it| leaks(it)), None);
+    assert_eq!(it.printed.lines().find(|it| leaks(it) || it.contains(&rotated)), None);
     for (words, help) in help::of_every_command("-h") {
         let command = words.join(" ");
         let is_run =
@@ -234,6 +236,17 @@ impl Session {
              template approve none; template deny none --reason no; template follow none; template renew none
              template upgrade none {set}; template remove none --yes"
         ));
+    }
+
+    /// Replaces both secrets and the store's key, and returns the new password.
+    fn rotate_everything(&mut self, db: &str) -> String {
+        self.home.write("new.key", &"pl4nted-key-".repeat(4));
+        self.run_both("secret list; secret rotate token --set-env token=FIRST --allow-downtime");
+        self.printed += &self.home.ok("secret rotate --all --allow-downtime");
+        self.run(&format!("instance logs {db}; state rekey --new-key-file new.key"));
+        assert_has(&self.home.read("home/secret.key"), &["pl4nted-key"]);
+        let password = self.home.json(&format!("hiera {db} exports.sql.secrets.password --reveal"));
+        password.as_str().unwrap().into()
     }
 
     /// Calls either the read-only routes or the other routes. Skips the routes that are meant to
