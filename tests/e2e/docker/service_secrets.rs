@@ -237,6 +237,16 @@ mod extended {
         succeeded(put_as(&home, &writer, "outsider", ""));
         home.up(&spec);
         assert_has(&refusal(put_as(&home, &writer, "outsider", "")), &["permission denied"]);
+
+        // Members whose certificates had a new name would be refused by the others.
+        let renamed = spec.replace("\n  etcd:\n", "\n  kv:\n    renamed_from: etcd\n");
+        let renamed = renamed.replace("      etcd: ", "      kv: ").replace("(etcd)", "(kv)");
+        home.write("renamed.yaml", &renamed.replace("[etcd, ", "[kv, "));
+        let output = home.command("up renamed.yaml --yes --retries 0").output().unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_has(&text, &["must keep the name etcd"]);
+        home.ok("environment rollback");
+        succeeded(home.exec(&writer, "./ask put key value"));
         assert_no_write_lost(&home, &writer);
     }
 
