@@ -241,7 +241,10 @@ mod extended {
         // Members whose certificates had a new name would be refused by the others.
         let renamed = spec.replace("\n  etcd:\n", "\n  kv:\n    renamed_from: etcd\n");
         let renamed = renamed.replace("      etcd: ", "      kv: ").replace("(etcd)", "(kv)");
-        home.write("renamed.yaml", &renamed.replace("[etcd, ", "[kv, "));
+        home.write("renamed.yaml", &renamed.replace("etcd, writer]", "kv, writer]"));
+        for template in ["endpoints", "password", "tls"].map(|it| format!("etcd/writer/{it}.hbs")) {
+            home.write(&template, &home.read(&template).replace("imports.etcd", "imports.kv"));
+        }
         let output = home.command("up renamed.yaml --yes --retries 0").output().unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert_has(&text, &["must keep the name etcd"]);
