@@ -237,6 +237,7 @@ mod extended {
         succeeded(put_as(&home, &writer, "outsider", ""));
         home.up(&spec);
         assert_has(&refusal(put_as(&home, &writer, "outsider", "")), &["permission denied"]);
+        assert_no_write_lost(&home, &writer);
 
         // Members whose certificates had a new name would be refused by the others.
         let renamed = spec.replace("\n  etcd:\n", "\n  kv:\n    renamed_from: etcd\n");
@@ -249,8 +250,7 @@ mod extended {
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert_has(&text, &["must keep the name etcd"]);
         home.ok("environment rollback");
-        succeeded(home.exec(&writer, "./ask put key value"));
-        assert_no_write_lost(&home, &writer);
+        succeeded(home.exec(&home.instances("writer")[0], "./ask put key value"));
     }
 
     fn postgresql_with_tls(mode: &str) -> Home {
