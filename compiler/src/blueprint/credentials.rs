@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Blueprint, RoleConfig};
+use super::{Blueprint, Build, RoleConfig};
 use crate::credentials::Secrets;
 use crate::name::{ChannelName, RoleName};
 use crate::requirement::Variable;
@@ -27,6 +27,14 @@ impl Blueprint {
             role.role_config = role.role_config.without_versions(name).into();
         }
         blueprint
+    }
+}
+
+impl Build {
+    /// Whether both builds export the channel, and only one of them with TLS.
+    pub(crate) fn differs_in_tls(&self, other: &Build, channel: &ChannelName) -> bool {
+        let both = self.exports.get(channel).zip(other.exports.get(channel));
+        both.is_some_and(|(own, other)| own.tls.is_some() != other.tls.is_some())
     }
 }
 

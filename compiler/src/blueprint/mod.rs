@@ -340,16 +340,21 @@ impl RoleConfig {
 
     /// Like [`Self::secrets_for`], without the values that the role only accepts.
     pub(crate) fn secrets_sent_to(&self, exporter: &RoleName) -> BTreeSet<&str> {
-        let accepted = self.all_secrets().flat_map(|it| it.2.also_accepted.values()).flatten();
-        &self.secrets_for(exporter) - &accepted.filter_map(Version::reference).collect()
+        &self.secrets_for(exporter) - &self.also_accepted_parameters().collect()
     }
 
-    /// The references of the secrets in the data, in the variables and in eyaml.
-    pub fn secret_parameters(&self) -> impl Iterator<Item = &str> {
+    /// The references of the parameters' other values that the role accepts during a rotation.
+    fn also_accepted_parameters(&self) -> impl Iterator<Item = &str> {
         let accepted = self.all_secrets().flat_map(|it| it.2.also_accepted.values()).flatten();
+        accepted.filter_map(Version::reference)
+    }
+
+    /// The references of the secrets in the data, in the variables and in eyaml, and of the other
+    /// values that the role accepts for them.
+    pub fn secret_parameters(&self) -> impl Iterator<Item = &str> {
         self.parameters_in_data()
             .chain(self.code.secrets.values().map(String::as_str))
-            .chain(accepted.filter_map(Version::reference))
+            .chain(self.also_accepted_parameters())
     }
 
     /// The references of the secrets in the data and in the variables.

@@ -1,7 +1,6 @@
 //! Refuses to turn TLS on or off between the members of a cluster that keeps data.
 
 use super::LowerError;
-use crate::blueprint::Build;
 use crate::system::SystemModel;
 use crate::target::Target;
 
@@ -17,9 +16,7 @@ pub(super) fn check_tls(model: &SystemModel, target: &Target) -> Result<(), Lowe
             continue;
         }
         for channel in &link.channels {
-            let has_tls = |it: &Build| Some(it.exports.get(channel)?.tls.is_some());
-            let mut had = members.clone().filter_map(|it| has_tls(model.build_of(it)));
-            if had.any(|it| Some(!it) == has_tls(&role.build)) {
+            if members.clone().any(|it| model.build_of(it).differs_in_tls(&role.build, channel)) {
                 return Err(LowerError::SplitsCluster {
                     role: name.clone(),
                     channel: channel.clone(),

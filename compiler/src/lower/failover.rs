@@ -8,7 +8,6 @@ use super::{Intent, LowerError};
 use crate::blueprint::RoleBlueprint;
 use crate::name::{InstanceId, RoleName, SiteName};
 use crate::policy::Remedy;
-use crate::requirement::Channel;
 use crate::system::{Instance, Observed, Phase};
 use crate::target::Placement;
 
@@ -55,10 +54,7 @@ impl Placer<'_> {
             return Ok(None);
         }
         // A replica follows either a master with TLS or one without, so it cannot bridge the two.
-        let gains_or_loses_tls = |(name, had): (_, &Channel)| {
-            role.build.exports.get(name).is_some_and(|it| it.tls.is_some() != had.tls.is_some())
-        };
-        if model.build_of(old).exports.iter().any(gains_or_loses_tls) {
+        if role.build.exports.keys().any(|it| model.build_of(old).differs_in_tls(&role.build, it)) {
             return Ok(None);
         }
 

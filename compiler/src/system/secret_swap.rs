@@ -68,7 +68,8 @@ impl SystemModel {
     }
 }
 
-/// Finds the exporters that accept one value of a parameter which has phases for another's sake.
+/// Finds the exporters that switch a parameter in one step between two phases. That happens to an
+/// exporter that accepts one value, if it shares the parameter with one that accepts several.
 fn swapped_between_phases(target: &Target) -> BTreeSet<&RoleName> {
     let running: BTreeSet<_> = target.instances.iter().map(|it| &it.role).collect();
     let mut swaps = BTreeSet::new();

@@ -10,11 +10,11 @@ use std::sync::Arc;
 
 use ancor_compiler::blueprint::Blueprint;
 use ancor_compiler::credentials::Secrets;
-use ancor_compiler::name::Digest;
 use ancor_compiler::target::{Purpose, Target};
 use ancor_store::Write;
 
 use super::ChangeError;
+use crate::state::credentials::key_of_sealed;
 use crate::state::environment::SECRET;
 use crate::state::secrets::keep_for_redaction;
 use crate::state::{Environment, Vault, put};
@@ -134,7 +134,7 @@ impl<'a> Comparison<'a> {
 }
 
 fn mark_of(sealed: &str) -> String {
-    format!("{REPLACED}{}", Digest::of_parts([sealed]))
+    format!("{REPLACED}{}", key_of_sealed(sealed))
 }
 
 fn exports(blueprint: &Blueprint, name: Name) -> bool {

@@ -55,7 +55,7 @@ pub enum CredentialKind {
     Authority,
 }
 
-/// The key under which [`Issued`] is stored for an encrypted text. It survives a rename.
+/// Identifies an encrypted text in the keys of [`Issued`] records and of marks. It survives a rename.
 pub(crate) fn key_of_sealed(sealed: &str) -> String {
     Digest::of_parts([sealed]).to_string()
 }

@@ -121,7 +121,8 @@ impl Proposal {
 }
 
 /// Returns the committed revision, on which scaling, replacing and repairing are based. Fails if
-/// using it would undo an unfinished change of the spec. They continue an unfinished rotation.
+/// using it would undo an unfinished change of the spec. During an unfinished rotation of secrets,
+/// returns the active revision, so that those changes continue the rotation.
 pub(crate) fn base_revision(environment: &Environment) -> Result<&Revision> {
     let Environment { name, committed, active, .. } = environment;
     let spec = |it: &Revision| it.target.blueprint.without_versions();

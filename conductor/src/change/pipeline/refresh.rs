@@ -68,7 +68,9 @@ pub(crate) async fn plan_change(
     let preflight = Preflight { context, environment, connections, target: &target, plan: &plan };
     let notes = preflight.run(proposal).await?;
     plan.add_notes(notes);
-    plan.add_notes(renewal::missed_by_stored_plan(environment, proposal));
+    if proposal.reviewed.is_some() {
+        plan.add_notes(renewal::missed_by_stored_plan(environment, &live.expiring));
+    }
     let (steps, seconds) = (plan.steps.len(), started.elapsed().as_secs_f64());
     tracing::debug!(environment = environment.name, steps, seconds, "change planned");
     Ok(Planned { target, plan, live })

@@ -31,16 +31,18 @@ pub(super) fn due(environment: &Environment, proposal: &Proposal) -> BTreeSet<Ro
 }
 
 /// Warns of the renewals that have become due since a stored plan was made.
-pub(super) fn missed_by_stored_plan(environment: &Environment, proposal: &Proposal) -> Vec<String> {
+pub(super) fn missed_by_stored_plan(
+    environment: &Environment,
+    renewed: &BTreeSet<RoleName>,
+) -> Vec<String> {
     let all = environment.roles_with_certificates_past(Issued::renewal, Timestamp::now());
-    let missed = &all - &due(environment, proposal);
     let warning = |role| {
         format!(
             "WARNING: the certificates of {role} are due, and the stored plan does not renew them. \
              Run `ancor environment commit` again afterwards"
         )
     };
-    missed.iter().filter(|_| proposal.reviewed.is_some()).map(warning).collect()
+    all.difference(renewed).map(warning).collect()
 }
 
 /// Plans with every renewal that the change's waivers permit, so that none blocks other work.

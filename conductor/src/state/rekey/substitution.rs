@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 
 use crate::Result;
 use crate::config::{Key, SEALED};
+use crate::state::credentials::key_of_sealed;
 use crate::state::{history, lossless};
 
 const DIGEST_LENGTH: usize = 32;
@@ -35,8 +36,8 @@ impl Substitution {
             }
         }
         // The marks among an environment's secrets have these digests in their keys.
-        let mark = |sealed: &String| Digest::of_parts([sealed]).to_string();
-        this.digests = this.sealed.iter().map(|(old, new)| (mark(old), mark(new))).collect();
+        this.digests =
+            this.sealed.iter().map(|(old, new)| (key_of_sealed(old), key_of_sealed(new))).collect();
 
         records.iter().for_each(|it| this.find_objects(it, &mut objects));
         objects.sort_unstable();
