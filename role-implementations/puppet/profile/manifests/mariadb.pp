@@ -56,6 +56,14 @@ class profile::mariadb (
       content => Sensitive(epp('profile/mariadb/database.sql.epp', $users)),
       mode    => '0600',
       ;
+    '/etc/mysql/database-name':
+      content => "${database}\n",
+      mode    => '0644',
+      ;
+    '/usr/local/lib/mariadb-backups.sh':
+      content => file('profile/mariadb/mariadb-backups.sh'),
+      mode    => '0644',
+      ;
     '/usr/local/sbin/mariadb-control':
       content => file('profile/mariadb/mariadb-control'),
       mode    => '0755',
