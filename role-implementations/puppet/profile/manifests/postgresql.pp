@@ -48,6 +48,9 @@ class profile::postgresql (
     '/etc/postgresql/database.sql':
       content => Sensitive(epp('profile/postgresql/database.sql.epp', { 'database' => $database, 'password' => $password.unwrap })),
       ;
+    '/etc/postgresql/database-name':
+      content => "${database}\n",
+      ;
     '/etc/postgresql/access-usual.conf':
       content => epp('profile/postgresql/access.conf.epp', $access + { 'is_rotating' => false }),
       ;
@@ -70,6 +73,9 @@ class profile::postgresql (
     '/usr/local/sbin/postgresql-check-password':
       content => file('profile/postgresql/postgresql-check-password'),
       mode    => '0750',
+      ;
+    '/usr/local/lib/postgresql-backups.sh':
+      content => file('profile/postgresql/postgresql-backups.sh'),
       ;
     '/usr/local/sbin/postgresql-control':
       content => file('profile/postgresql/postgresql-control'),
