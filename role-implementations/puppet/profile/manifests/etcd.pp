@@ -64,6 +64,10 @@ class profile::etcd (
       content => file('profile/etcd/etcd-logins.sh'),
       mode    => '0644',
       ;
+    '/usr/local/lib/etcd-backups.sh':
+      content => file('profile/etcd/etcd-backups.sh'),
+      mode    => '0644',
+      ;
     '/usr/local/sbin/etcd-control':
       content => file('profile/etcd/etcd-control'),
       mode    => '0755',
