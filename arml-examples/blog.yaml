@@ -2,6 +2,7 @@
 # It runs on the `docker` site. Each class brings its packages and its ready, reload and drain hooks.
 #
 #   ancor up blog.yaml
+#   ancor backup create    # the posts, and the uploads too
 goals:
   blog:
     name: Blog

@@ -4,6 +4,7 @@
 #   ancor up postgresql.yaml --set release=2          # migrates once, and then rolls out
 #   ancor instance replace_all db --allow-downtime    # a replica takes over
 #   ancor secret rotate db.sql.password               # no request fails
+#   ancor backup create                               # a replica makes the dump
 parameters:
   release: { type: string, default: "1", choices: ["1", "2"] }
 

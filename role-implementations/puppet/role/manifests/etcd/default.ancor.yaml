@@ -11,4 +11,7 @@ reload: etcd-control reload
 # Clients keep their connections for ever, and try another member by themselves.
 drain: "true"
 terminate: etcd-control terminate
+backup: etcd-control backup
+restore: etcd-control restore
+replicated: true
 timeouts: { terminate: 2m, stop: 30s }

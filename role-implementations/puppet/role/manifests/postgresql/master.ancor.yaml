@@ -11,4 +11,6 @@ terminate: postgresql-control terminate
 demote: postgresql-control demote
 position: postgresql-control position
 promote: postgresql-control promote
+backup: postgresql-control backup
+restore: postgresql-control restore
 timeouts: { drain: 90s }

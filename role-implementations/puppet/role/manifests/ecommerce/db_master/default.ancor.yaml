@@ -11,4 +11,6 @@ terminate: mariadb-control terminate
 demote: mariadb-control demote
 position: mariadb-control position
 promote: mariadb-control promote
+backup: mariadb-control backup
+restore: mariadb-control restore
 timeouts: { drain: 90s }
