@@ -24,6 +24,11 @@ pub fn time(at: jiff::Timestamp) -> String {
     format!("{at:.0}")
 }
 
+pub fn age(since: jiff::Timestamp) -> String {
+    let seconds = jiff::Timestamp::now().duration_since(since).as_secs().max(0);
+    ancor_compiler::yaml::duration::text(std::time::Duration::from_secs(seconds as u64))
+}
+
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

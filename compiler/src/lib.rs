@@ -10,6 +10,7 @@
 
 pub mod ansible;
 pub mod arml;
+pub mod backup;
 pub mod blueprint;
 pub mod bundle;
 pub mod code;
@@ -20,6 +21,7 @@ pub mod diagnostic;
 pub mod emit;
 mod fault;
 mod firewall;
+pub mod job;
 pub mod lower;
 pub mod name;
 pub mod plan;

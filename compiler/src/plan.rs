@@ -34,6 +34,9 @@ pub struct Plan {
     /// In a rotation, the first step of the phase that drops the old credentials.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_phase: Option<StepId>,
+    /// In a restore, the number of steps in each stage. A stage begins when the one before has ended.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<usize>,
 }
 
 pub type StepId = usize;
@@ -93,6 +96,20 @@ pub enum Operation {
     },
     /// Runs `before_rollout`, between the first configure and the start.
     Migrate,
+    /// Runs a `before` job: on a new instance before its start, or else on a ready one.
+    Job {
+        name: String,
+        release: String,
+    },
+    /// Copies the volumes of a stopped instance, or runs the `backup` hook of a ready one.
+    Backup,
+    /// Replaces the volumes' files of a stopped instance, or runs the `restore` hook of a ready one.
+    Restore {
+        /// The role whose instances and volumes no longer hold a copy of the data after this step.
+        replicas: Option<RoleName>,
+        /// Whether the instance must restart to use the data.
+        restarts: bool,
+    },
     /// Sends an observer its monitored members. The plan continues even if this step fails.
     Observe,
     Start,
@@ -290,6 +307,9 @@ impl Action {
                 Operation::Create => "create",
                 Operation::Configure { .. } => "configure",
                 Operation::Migrate => "before_rollout",
+                Operation::Job { .. } => "job",
+                Operation::Backup => "backup",
+                Operation::Restore { .. } => "restore",
                 Operation::Observe => "observe",
                 Operation::Start => "start",
                 Operation::Ready { .. } => "ready",

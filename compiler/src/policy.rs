@@ -1,4 +1,4 @@
-//! A role's policies for the supervisor: repair, scaling and rotation.
+//! A role's policies for the supervisor: repair, scaling, rotation and schedules.
 
 use std::time::Duration;
 
@@ -59,6 +59,13 @@ pub struct Window {
     pub timezone: String,
 }
 
+/// When a job or a backup runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Schedule {
+    pub cron: String,
+    pub timezone: String,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rotation {
     pub every: Duration,
@@ -90,17 +97,24 @@ impl Remedy {
 }
 
 impl Window {
-    /// If a daylight saving change skips the start time, the window opens at the end of the gap. If
-    /// the change repeats the start time, the window opens only once.
     pub fn is_open(&self, now: Timestamp) -> bool {
-        let Some((cron, zone)) = parse_cron(&self.cron).ok().zip(time_zone(&self.timezone)) else {
-            return false;
-        };
-        let seconds = now.as_second() - self.length.as_secs() as i64;
-        let Ok(earliest) = Timestamp::from_second(seconds) else { return false };
-        let start = cron.find_next_occurrence(&earliest.to_zoned_datetime(zone), false);
-        start.is_ok_and(|start| start.timestamp() <= now)
+        let earliest = Timestamp::from_second(now.as_second() - self.length.as_secs() as i64);
+        let start = earliest.ok().and_then(|it| next_time(&self.cron, &self.timezone, it));
+        start.is_some_and(|start| start <= now)
     }
+}
+
+impl Schedule {
+    pub fn next_after(&self, time: Timestamp) -> Option<Timestamp> {
+        next_time(&self.cron, &self.timezone, Timestamp::from_second(time.as_second()).ok()?)
+    }
+}
+
+/// If a daylight saving change skips a time, it falls at the end of the gap. If the change repeats
+/// a time, it counts only once.
+fn next_time(cron: &str, timezone: &str, after: Timestamp) -> Option<Timestamp> {
+    let after = after.to_zoned_datetime(time_zone(timezone)?);
+    Some(parse_cron(cron).ok()?.find_next_occurrence(&after, false).ok()?.timestamp())
 }
 
 impl Rotation {

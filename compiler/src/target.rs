@@ -8,6 +8,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::backup::Restore;
 use crate::blueprint::{Blueprint, RoleConfig};
 use crate::constraint::{Constraint, Term};
 use crate::fault::Faults;
@@ -36,8 +37,8 @@ pub struct Target {
     /// them, no firewall admits them and no step acts on them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub withdrawn: Vec<Placement>,
-    /// Instances that leave all member lists and stop, because their host is about to reboot. They
-    /// keep their index, their files and their volumes, and the next change starts them again.
+    /// Instances that leave all member lists and stop, for a reboot of their host or a restore. They
+    /// keep their index, their files and their volumes, and the next plan starts them again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub suspended: Vec<Placement>,
     /// Faults to apply to the model before the first step.
@@ -49,6 +50,12 @@ pub struct Target {
     /// The instances that must be configured again, even if their data stays the same.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub reruns: BTreeSet<InstanceId>,
+    /// The instances that get a backup step: when they stop, or before a backup is loaded into them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub backups: BTreeSet<InstanceId>,
+    /// The backups to load, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub restores: Vec<Restore>,
     /// A role that admits no connections has no entry.
     pub firewalls: BTreeMap<RoleName, Firewall>,
     pub limits: Limits,
@@ -141,6 +148,8 @@ pub enum Purpose {
     RotateSecrets,
     Restart,
     Converge,
+    Backup,
+    Restore,
     Teardown,
 }
 
@@ -244,9 +253,34 @@ impl Target {
         }
         if nth > 0 {
             (target.renames, target.faults, target.temporary_replicas) = Default::default();
-            (target.restarts, target.reruns) = Default::default();
+            (target.restarts, target.reruns, target.backups) = Default::default();
         }
         target
+    }
+
+    /// The firewalls that admit exactly the importers among `instances`.
+    pub(crate) fn least_firewalls(&self) -> BTreeMap<RoleName, Firewall> {
+        let mut firewalls: BTreeMap<RoleName, Firewall> = BTreeMap::new();
+        for (name, role) in &self.blueprint.roles {
+            let addresses: BTreeSet<_> =
+                self.instances_of(name).iter().map(|it| it.address).collect();
+            if addresses.is_empty() {
+                continue;
+            }
+            for (channel, range) in role.openings() {
+                firewalls.entry(name.clone()).or_default().open(channel, range);
+            }
+            let imports =
+                role.role_config.imports.iter().map(|(exporter, link)| (exporter, &link.channels));
+            for (exporter, channels) in imports.chain(&role.observes) {
+                let admitted = &mut firewalls.entry(exporter.clone()).or_default().importers;
+                for channel in channels {
+                    let importers = admitted.entry(channel.clone()).or_default();
+                    importers.insert(name.clone(), addresses.clone());
+                }
+            }
+        }
+        firewalls
     }
 
     /// The target's instances, including the withdrawn and the suspended ones.

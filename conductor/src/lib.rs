@@ -4,6 +4,7 @@
 //! crate chooses no address, port, implementation or order of steps, which is the compiler's job.
 //! It also prints nothing, and reports progress as [`event::Event`]s.
 
+pub mod backups;
 pub mod catalogue;
 pub mod change;
 pub mod compose;
@@ -12,6 +13,7 @@ pub mod debugger;
 mod error;
 pub mod event;
 pub mod executor;
+pub mod jobs;
 pub mod notify;
 pub mod plan_report;
 pub mod puppet;

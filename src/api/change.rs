@@ -91,6 +91,14 @@ pub enum Action {
         #[serde(default)]
         values: BTreeMap<String, Value>,
     },
+    /// Restart the instances of these roles, and back up their volumes while they are stopped.
+    Backup {
+        roles: Vec<String>,
+    },
+    /// Load these backups. An environment that is gone is deployed again from their spec.
+    Restore {
+        ids: Vec<String>,
+    },
     /// Deploy the spec of an earlier revision. Without `revision`, undo the last change of spec.
     Rollback {
         revision: Option<u64>,
@@ -236,6 +244,8 @@ impl Action {
             Request::Rollback { revision, restore_secrets } => {
                 Self::Rollback { revision, restore_secrets }
             }
+            Request::Backup { roles } => Self::Backup { roles: roles.into() },
+            Request::Restore { ids } => Self::Restore { ids: ids.into() },
             Request::Repair => Self::Repair {},
             Request::RemoveEnvironment => Self::RemoveEnvironment {},
         })
@@ -272,6 +282,8 @@ impl Action {
             Self::Rollback { revision, restore_secrets } => {
                 Request::Rollback { revision, restore_secrets }
             }
+            Self::Backup { ref roles } => Request::Backup { roles },
+            Self::Restore { ref ids } => Request::Restore { ids },
             Self::Repair {} => Request::Repair,
             Self::RemoveEnvironment {} => Request::RemoveEnvironment,
         };

@@ -4,12 +4,14 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
+use super::backup::BackupCommand;
 use super::debug::DebugCommand;
 use super::environment::EnvironmentCommand;
 use super::graph::GraphArguments;
 use super::host::HostCommand;
 use super::import::ImportCommand;
 use super::instance::InstanceCommand;
+use super::job::JobCommand;
 use super::options::{
     CommitArguments, Confirm, Global, Hierarchy, PlanArguments, Reveal, RunOptions, SpecOptions,
     ValueOptions,
@@ -134,6 +136,12 @@ pub enum Command {
     /// List volumes, and delete unattached volumes
     #[command(subcommand)]
     Volume(VolumeCommand),
+    /// List and run jobs, and read their output
+    #[command(subcommand)]
+    Job(JobCommand),
+    /// Take, list, verify and restore backups of the roles' data
+    #[command(subcommand)]
+    Backup(BackupCommand),
     /// List, drain and reboot the hosts of static sites
     #[command(subcommand)]
     Host(HostCommand),

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use ancor_conductor::change::{Edit, Request, StageOptions};
 use ancor_conductor::executor::Controls;
+use ancor_conductor::plan_report::PlanReport;
 use ancor_conductor::source::SpecFile;
 use ancor_conductor::state::plan_file::PlanFile;
 use ancor_conductor::{Error, Result};
@@ -96,14 +97,18 @@ impl Cli {
         self.change(Request::RemoveEnvironment, Some(confirm), options).await
     }
 
-    /// Shows the plan, asks for confirmation if needed, runs the plan, and prints the endpoints.
-    pub async fn change(
+    /// Shows the plan, asks for confirmation if needed, and runs the plan unless this is a dry run.
+    pub async fn run_change(
         &self,
         request: Request<'_>,
         confirm: Option<&Confirm>,
         options: &RunOptions,
-    ) -> Result<Status> {
-        let is_removal = matches!(request, Request::RemoveEnvironment);
+    ) -> Result<PlanReport> {
+        let question = match request {
+            Request::RemoveEnvironment => "Remove it, with all data that is not in a volume?",
+            Request::Restore { .. } => "Replace the data with that of the backup?",
+            _ => "Go ahead?",
+        };
         let asks = confirm.is_some_and(|it| !it.yes);
         let staged = self.backend.stage(&self.environment, request, options, asks).await;
         let (Planned { report, findings, .. }, change) =
@@ -111,17 +116,13 @@ impl Cli {
         output::diagnostics(&findings.into_diagnostics());
         let text = plan_text::render(&report);
         if options.plan.dry_run {
-            return done(self.json, report, text);
+            return done(self.json, &report, text).map(|_| report);
         }
         match self.json {
             true => output::eprint(text),
             false => output::print(text),
         }
         if asks && !report.steps.is_empty() {
-            let question = match is_removal {
-                true => "Remove it, with all data that is not in a volume?",
-                false => "Go ahead?",
-            };
             // Use a plain thread, because a runtime waits for its blocking tasks when it ends.
             let (answer, answered) = tokio::sync::oneshot::channel();
             std::thread::spawn(move || answer.send(ask(question)));
@@ -134,8 +135,21 @@ impl Cli {
             }
         }
         let work = async |controls: Controls<'_>| change.run(&options.apply_to(controls)).await;
-        interrupt::guard(Work::Change, Progress::new(), work).await?;
+        interrupt::guard(Work::Change, Progress::new(), work).await.map(|()| report)
+    }
 
+    /// Like [`Self::run_change`], and then prints the endpoints.
+    pub async fn change(
+        &self,
+        request: Request<'_>,
+        confirm: Option<&Confirm>,
+        options: &RunOptions,
+    ) -> Result<Status> {
+        let is_removal = matches!(request, Request::RemoveEnvironment);
+        let report = self.run_change(request, confirm, options).await?;
+        if options.plan.dry_run {
+            return Ok(0);
+        }
         let endpoints = match is_removal {
             true => None,
             false => match self.call::<ShowEnvironment>(self.slug()).await {

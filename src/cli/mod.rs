@@ -3,6 +3,7 @@
 pub mod arguments;
 mod attach;
 mod backend;
+mod backup;
 mod bundled;
 mod catalog_text;
 mod change;
@@ -16,6 +17,7 @@ mod import;
 mod inspect;
 mod instance;
 mod interrupt;
+mod job;
 mod options;
 pub mod output;
 mod plan_text;
@@ -75,6 +77,8 @@ pub async fn run(Arguments { mut global, command }: Arguments) -> Result<Status>
         }
         Command::Secret(command) => Box::pin(open().await?.secret(command)).await,
         Command::Volume(command) => open().await?.volume(command).await,
+        Command::Job(command) => Box::pin(open().await?.job(command)).await,
+        Command::Backup(command) => Box::pin(open().await?.backup(command)).await,
         Command::Host(command) => Box::pin(open().await?.host(command)).await,
         Command::Import(command) => Box::pin(import::run(command, global.json)).await,
         Command::Enc { certname } => {

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use ancor_conductor::Result;
 use ancor_conductor::config::StoreKind;
-use ancor_conductor::state::rekey::{Rekeyed, rekey};
+use ancor_conductor::runtime::repository::Passwords;
+use ancor_conductor::state::rekey::{KeyUser, Rekeyed, rekey};
 
 use super::backend::Backend;
 use super::error::CliError;
@@ -19,7 +20,9 @@ impl Cli {
         let Backend::Local(caller) = &self.backend else {
             return Err(CliError::RekeyThroughServer.into());
         };
-        let rekeyed = Box::pin(rekey(&caller.context, new_key_file)).await?;
+        let passwords = Passwords::of(&caller.context);
+        let user = passwords.as_ref().map(|it| it as &dyn KeyUser);
+        let rekeyed = Box::pin(rekey(&caller.context, new_key_file, user)).await?;
         let is_shared = !matches!(caller.context.config.store, StoreKind::Sqlite);
         let summary = format!(
             "The store has the new key. Encrypted {} again, in {}.",

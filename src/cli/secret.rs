@@ -1,6 +1,5 @@
 //! `ancor secret`: listing and rotating secrets and certificates.
 
-use ancor_compiler::yaml::duration;
 use ancor_conductor::Result;
 use ancor_conductor::change::{Request, SecretSelection};
 use ancor_conductor::state::credentials::Credential;
@@ -11,7 +10,7 @@ use super::options::{RunOptions, ValueOptions};
 use super::output::{cells, rows};
 use super::session::{Cli, Status};
 use crate::api::operations::secrets::ListSecrets;
-use crate::text::{joined, or_dash, time, word};
+use crate::text::{age, joined, or_dash, time, word};
 
 #[derive(Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "a process parses one command")]
@@ -43,12 +42,16 @@ impl Cli {
                 let (all, now) = (self.call::<ListSecrets>(self.slug()).await?, Timestamp::now());
                 let header = ["NAME", "KIND", "AGE", "NEXT", "EXPIRES", "HOLDERS"];
                 rows(self.json, &all, header, |it| {
-                    let age = it
-                        .created_at
-                        .map(|at| duration::text(now.duration_since(at).unsigned_abs()));
                     let (next, expires) =
                         (next_replacement(it, now), or_dash(it.expires_at.map(time)));
-                    cells![it.name, word(it.kind), or_dash(age), next, expires, joined(&it.holders)]
+                    cells![
+                        it.name,
+                        word(it.kind),
+                        or_dash(it.created_at.map(age)),
+                        next,
+                        expires,
+                        joined(&it.holders)
+                    ]
                 });
                 Ok(0)
             }

@@ -11,8 +11,10 @@ use clap::Subcommand;
 
 use super::output;
 use super::session::{Cli, Status, done};
-use crate::api::operations::backup::{ExportState, Import, ImportState};
-use crate::api::{Body, Query};
+use crate::api::operations::state::{
+    ExportState, FromBackup, Import, ImportBackedUpState, ImportState,
+};
+use crate::api::{Body, Json, Query};
 use crate::text::counted;
 
 #[derive(Subcommand)]
@@ -25,7 +27,11 @@ pub enum StateCommand {
     /// Add a file's environments and tokens to the store
     Import {
         /// The file to read, or `-` for standard input
-        file: PathBuf,
+        #[arg(required_unless_present = "from_backup")]
+        file: Option<PathBuf>,
+        /// Read the repository for backups instead: the store as the backup ID has it, or else the latest
+        #[arg(long, value_name = "ID", conflicts_with = "file")]
+        from_backup: Option<Option<String>>,
         /// Overwrite a stored environment if the file has a different one of the same name
         #[arg(long)]
         replace: bool,
@@ -52,7 +58,12 @@ impl Cli {
                 let text = format!("Wrote {} to {}.", describe(&summary), path.display());
                 done(self.json, &summary, text)
             }
-            StateCommand::Import { file, replace } => {
+            StateCommand::Import { file: None, from_backup, replace } => {
+                let input = Json(FromBackup { id: from_backup.flatten(), replace });
+                let summary = self.call::<ImportBackedUpState>(input).await?;
+                done(self.json, &summary, format!("Imported {}.", describe(&summary)))
+            }
+            StateCommand::Import { file: Some(file), replace, .. } => {
                 let mut bytes = Vec::new();
                 let read = match file == Path::new("-") {
                     true => std::io::stdin().read_to_end(&mut bytes),

@@ -13,7 +13,7 @@ use crate::api::operations::supervision::{
     CheckStatus, Instruct, ListChecks, ListDecisions, ListSamples, RolePath,
 };
 use crate::api::{Id, Json, Path};
-use crate::text::{joined, or_dash, time, word};
+use crate::text::{age, joined, or_dash, time, word};
 
 impl Cli {
     pub async fn status(&self) -> Result<Status> {
@@ -33,6 +33,20 @@ impl Cli {
                 ]
             },
         );
+        let backups = found.iter().filter_map(|it| Some((&it.role, it.backup.as_ref()?)));
+        for (role, last) in BTreeMap::from_iter(backups.filter(|_| !self.json)) {
+            output::print(match last.id.as_ref().zip(last.created_at) {
+                Some((id, at)) => {
+                    format!("The last good backup of {role} is {id}, from {} ago.", age(at))
+                }
+                None => format!("There is no backup of {role}."),
+            });
+            if let Some(error) = &last.error {
+                output::print(format_args!(
+                    "warning: the latest backup of {role} has failed: {error}"
+                ));
+            }
+        }
         let warnings = found.iter().flat_map(|it| &it.warnings).filter(|_| !self.json);
         for warning in BTreeSet::from_iter(warnings) {
             output::print(format_args!("warning: {warning}"));

@@ -8,8 +8,8 @@ use super::change::ask;
 use super::options::Confirm;
 use super::output::{cells, rows};
 use super::session::{Cli, Status, done};
-use crate::api::Path;
-use crate::api::operations::volumes::{ListVolumes, PurgeVolume, VolumePath};
+use crate::api::operations::volumes::{ListVolumes, Purge, PurgeVolume, VolumePath};
+use crate::api::{Path, Query};
 use crate::text::or_dash;
 
 #[derive(Subcommand)]
@@ -19,6 +19,9 @@ pub enum VolumeCommand {
     /// Permanently delete a volume and its data, after asking for confirmation
     Purge {
         name: String,
+        /// Do not back the volume up first, even if ancor.yaml has `backups`
+        #[arg(long)]
+        no_backup: bool,
         #[command(flatten)]
         confirm: Confirm,
     },
@@ -38,12 +41,13 @@ impl Cli {
                 });
                 Ok(0)
             }
-            VolumeCommand::Purge { name, confirm } => {
+            VolumeCommand::Purge { name, no_backup, confirm } => {
                 if !confirm.yes {
                     ask(&format!("Permanently delete {name} and its data?"))?;
                 }
                 let volume = VolumePath(self.environment.clone(), name.clone());
-                let purged = self.call::<PurgeVolume>(Path(volume)).await?;
+                let options = Query(Purge { backup: no_backup.then_some(false) });
+                let purged = self.call::<PurgeVolume>((Path(volume), options)).await?;
                 done(self.json, &purged, format!("Deleted the volume {name}."))
             }
         }

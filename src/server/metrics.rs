@@ -4,11 +4,13 @@ use std::time::Instant;
 
 use ancor_conductor::reconcile::DecisionKind;
 use ancor_conductor::state::Context;
-use ancor_conductor::{Result, notify, query};
+use ancor_conductor::state::job_runs::JobState;
+use ancor_conductor::{Result, jobs, notify, query};
 use axum::extract::{MatchedPath, Request};
 use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
+use jiff::Timestamp;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -68,6 +70,7 @@ impl Metrics {
 
     pub async fn render(&self, context: &Context) -> Result<String> {
         let [states, instances, health, supervision] = <[Family<Labels, Gauge>; 4]>::default();
+        let [backup_ages, backup_failures, job_failures] = <[Family<Labels, Gauge>; 3]>::default();
         for read_model in query::load_read_models(context, None).await? {
             let environment = ("environment", read_model.name().to_owned());
             let labels = |state: &str| vec![environment.clone(), ("state", state.to_owned())];
@@ -79,6 +82,22 @@ impl Metrics {
             supervision.get_or_create(&labels("watched")).set(now.watched.into());
             supervision.get_or_create(&labels("paused")).set(now.paused.into());
             supervision.get_or_create(&labels("braked")).set(now.brake.is_some().into());
+            for (role, last) in read_model.last_backups(context).await? {
+                let labels = vec![environment.clone(), ("role", role.to_string())];
+                backup_failures.get_or_create(&labels).set(last.error.is_some().into());
+                if let Some(at) = last.created_at {
+                    backup_ages
+                        .get_or_create(&labels)
+                        .set(Timestamp::now().duration_since(at).as_secs());
+                }
+            }
+            for job in jobs::stored_rows(context, &read_model).await? {
+                let last = job.runs.iter().rfind(|it| it.state != JobState::Running);
+                let has_failed = last.is_some_and(|it| it.state != JobState::Succeeded);
+                job_failures
+                    .get_or_create(&vec![environment.clone(), ("name", job.name)])
+                    .set(has_failed.into());
+            }
             for row in query::list_instances(context, &read_model, None).await? {
                 let labels =
                     |last| vec![environment.clone(), ("role", row.facts.role.to_string()), last];
@@ -93,6 +112,21 @@ impl Metrics {
         registry.register("instances", "Instances, the planned ones too", instances);
         registry.register("instance_health", "Instances, by their last check", health);
         registry.register("supervision", "1 for each state of supervision that holds", supervision);
+        registry.register(
+            "backup_age_seconds",
+            "The age of a role's last good backup",
+            backup_ages,
+        );
+        registry.register(
+            "backup_failed",
+            "1 if a role's latest backup has failed",
+            backup_failures,
+        );
+        registry.register(
+            "job_failed",
+            "1 if a job's latest run that has ended did not succeed",
+            job_failures,
+        );
         registry.register("notifications_waiting", "Notifications not yet delivered", waiting);
         registry.register("decisions", "Decisions of this server's supervisor", decisions);
         registry.register("changes", "Changes that this server has run", self.changes.clone());

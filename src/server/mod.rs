@@ -10,6 +10,7 @@ mod metrics;
 mod options;
 mod routes;
 mod runs;
+mod schedule;
 mod state;
 mod stream;
 mod supervise;

@@ -73,7 +73,8 @@ pub(super) async fn start(
     environment: String,
     request: ChangeRequest,
 ) -> ApiResult<Accepted> {
-    let actor = Some(caller.grant.name.clone());
+    let (actor, only_environment) =
+        (Some(caller.grant.name.clone()), caller.grant.environment.clone());
     let ((reply, replied), (sender, updates)) = (oneshot::channel(), mpsc::unbounded_channel());
     spawn_offloaded(server, async move |server| {
         let ChangeRequest { waivers, dry_run, no_refresh, fingerprint, .. } = request;
@@ -81,8 +82,14 @@ pub(super) async fn start(
             return drop(reply.send(Err(stopping())));
         };
         let accept = async {
-            let options =
-                StageOptions { waivers, dry_run, no_refresh, actor, ..StageOptions::default() };
+            let options = StageOptions {
+                waivers,
+                dry_run,
+                no_refresh,
+                actor,
+                only_environment,
+                ..StageOptions::default()
+            };
             let mut change = request.action.stage(&server.context, &environment, &options).await?;
             let planned = Planned::of(&change, request.with_file)?;
             if fingerprint.is_some() && fingerprint != planned.fingerprint {

@@ -55,6 +55,17 @@ pub(super) fn reply_to_change<P: Serialize>(
     }
 }
 
+/// Sends a log as it is. A failure aborts the response, which is how the client learns of it.
+pub(super) fn plain_text(receiver: mpsc::Receiver<Output>) -> Response {
+    let chunks = received(receiver).map(|item| match item {
+        Output::Stdout { bytes } | Output::Stderr { bytes } => Ok(bytes.0),
+        Output::Exit { .. } => Ok(Vec::new()),
+        Output::Error { problem } => Err(io::Error::other(problem.detail)),
+    });
+    let body = axum::body::Body::from_stream(chunks);
+    ([("content-type", "text/plain; charset=utf-8")], body).into_response()
+}
+
 pub(super) fn received<T: Send>(mut receiver: mpsc::Receiver<T>) -> impl Stream<Item = T> + Send {
     stream::poll_fn(move |context| receiver.poll_recv(context))
 }

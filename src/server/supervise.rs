@@ -15,8 +15,8 @@ use tokio::time::{MissedTickBehavior, sleep};
 use tracing::{error, info, warn};
 
 use super::failures::ErrorLog;
-use super::runs;
 use super::state::Server;
+use super::{runs, schedule};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -30,7 +30,11 @@ pub(super) async fn lead(server: &Arc<Server>) {
                 info!("this server is the supervisor");
                 let lease = Arc::new(lease);
                 let work = async {
-                    tokio::join!(spawn_supervisors(server, &lease), deliver(server));
+                    tokio::join!(
+                        spawn_supervisors(server, &lease),
+                        deliver(server),
+                        back_up_store(server)
+                    );
                     Ok::<_, Error>(())
                 };
                 if lease.deadline.clone().during(work).await.is_err() {
@@ -77,6 +81,7 @@ async fn spawn_supervisors(server: &Arc<Server>, lease: &Arc<Lease>) {
 async fn supervise(server: &Server, lease: &Lease, name: &str) {
     let Some(_running) = server.runs.enter() else { return };
     let (sender, mut receiver) = mpsc::unbounded_channel();
+    let tasks = schedule::run_due_tasks(server, name, sender.clone());
     let rounds = async move {
         let mut supervisor = Supervisor::new(&server.context, name, &Timestamp::now);
         let mut log = ErrorLog::default();
@@ -102,7 +107,10 @@ async fn supervise(server: &Server, lease: &Lease, name: &str) {
         }
     };
     let watching = async {
-        let rounds = lease.deadline.clone().during(rounds);
+        let both = async {
+            tokio::select! { outcome = rounds => outcome, () = tasks => Ok(()) }
+        };
+        let rounds = lease.deadline.clone().during(both);
         tokio::select! { _ = rounds => {}, () = server.runs.stopping() => {} }
     };
     let running = async {
@@ -126,6 +134,10 @@ async fn supervise(server: &Server, lease: &Lease, name: &str) {
 
 fn supervising(environment: &str) -> String {
     format!("supervising {environment}")
+}
+
+async fn back_up_store(server: &Server) {
+    tokio::select! { () = schedule::back_up_store(server) => {}, () = server.runs.stopping() => {} }
 }
 
 async fn deliver(server: &Server) {

@@ -21,8 +21,8 @@ LAYERS = [
     ["state"],
     ["runtime"],
     ["executor", "reconcile"],
-    ["query", "change"],
-    ["stateless", "compose", "notify", "supervisor", "catalogue", "debugger"],
+    ["query", "change", "notify"],
+    ["stateless", "compose", "supervisor", "catalogue", "debugger", "jobs", "backups"],
 ]
 
 NOT_CODE = re.compile(r"""//[^\n]*|\br(#*)".*?"\1|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""", re.S)

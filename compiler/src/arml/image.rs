@@ -37,6 +37,7 @@ pub(super) fn read<'a>(
             let help = "name a signal, like `SIGQUIT`";
             reader.parsed(it, "bad-name", help, |it| is_signal(it).then(|| it.into()))
         }),
+        is_for_job: false,
     };
     for (key, list) in container.argument_lists() {
         let templates = list.iter().enumerate().filter(|it| it.1.contains("{{"));

@@ -21,6 +21,7 @@ const SETTING_KEYS: &[&str] = &[
     "needs",
     "secrets",
     "accepts_several_secrets",
+    "replicated",
     "no_login",
     "no_tls",
     "pass_env",
@@ -41,7 +42,7 @@ const OTHER_KEYS: &[&str] = &[
 ];
 
 /// The hooks that have both a command and a timeout.
-const HOOKS: [Hook; 10] = [
+const HOOKS: [Hook; 12] = [
     Hook::Configure,
     Hook::Reload,
     Hook::Ready,
@@ -52,6 +53,8 @@ const HOOKS: [Hook; 10] = [
     Hook::Promote,
     Hook::Metrics,
     Hook::BeforeRollout,
+    Hook::Backup,
+    Hook::Restore,
 ];
 
 fn setting_keys() -> Vec<&'static str> {
@@ -93,9 +96,7 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
     let keys = [OTHER_KEYS, SCRIPT_KEYS, image::KEYS, &setting_keys()].concat();
     let fields = reader.fields(entry, "an implementation", &keys);
     label(reader, &fields);
-    implementation.settings = settings(reader, &fields);
-    implementation.settings.env_file =
-        fields.get("env_file").and_then(|it| Some((reader.code(it)?.into(), it.span())));
+    implementation.settings = own_settings(reader, &fields);
     implementation.settings.puppet_environment = read_puppet_environment(reader, &fields);
 
     if let Some(entry) = fields.get("image") {
@@ -138,6 +139,28 @@ fn read<'a>(reader: &mut Reader<'a>, role: &str, entry: &Entry<'a>) -> Implement
         (None, None) => {}
     }
     implementation
+}
+
+/// Reads the implementation of a job that has an image of its own.
+pub(super) fn read_for_job<'a>(
+    reader: &mut Reader<'a>,
+    job: &Entry<'a>,
+    image: &Entry<'a>,
+    fields: &Fields<'a>,
+) -> Implementation {
+    let mut implementation = implied(job.key, &Entry { key: "default", ..*job });
+    implementation.settings = own_settings(reader, fields);
+    read_image(reader, image, fields, &mut implementation);
+    if let Method::Image(container) = &mut implementation.method {
+        container.is_for_job = true;
+    }
+    implementation
+}
+
+/// Reads the settings that a spec can have. A file of defaults has no `env_file`.
+fn own_settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
+    let env_file = fields.get("env_file").and_then(|it| Some((reader.code(it)?.into(), it.span())));
+    Settings { env_file, ..settings(reader, fields) }
 }
 
 fn read_puppet_environment<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Option<String> {
@@ -302,6 +325,7 @@ fn settings<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Settings {
     }
     settings.accepts_several_secrets =
         fields.get("accepts_several_secrets").and_then(|it| reader.boolean(it));
+    settings.replicated = fields.get("replicated").and_then(|it| reader.boolean(it));
     settings.no_login = fields.get("no_login").map(|it| words(reader, it)).unwrap_or_default();
     settings.no_tls = fields.get("no_tls").map(|it| words(reader, it)).unwrap_or_default();
     settings.pass_env = fields.get("pass_env").map(|it| variables(reader, it)).unwrap_or_default();

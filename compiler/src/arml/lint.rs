@@ -23,7 +23,7 @@ pub(super) fn advise(reader: &mut Reader, spec: &Spec) {
 
     for (id, role) in spec.roles.iter().enumerate() {
         let (id, slug) = (RoleId(id), &role.slug);
-        if !in_a_goal.contains(&id) {
+        if !in_a_goal.contains(&id) && !role.is_for_job() {
             reader
                 .error("role-in-no-goal", role.span, format!("`{slug}` is in no goal"))
                 .with_severity(Severity::Warning)

@@ -6,6 +6,7 @@ mod external;
 mod failover;
 mod image;
 mod implementation;
+mod job;
 mod link;
 mod lint;
 mod parameter;
@@ -43,7 +44,7 @@ pub fn check(source: &Source, values: &Values) -> Checked {
     };
     let mut reader = Reader::new(source);
     let root = Reader::root("spec", &document);
-    let keys = ["goals", "roles", "parameters", "constraints", "puppet"];
+    let keys = ["goals", "roles", "jobs", "parameters", "constraints", "puppet"];
     let fields = reader.fields(&root, "a spec", &keys);
     let (parameters, parameter::Given { values, unsealed }) =
         parameter::read_all(&mut reader, &root, fields.get("parameters"), values);
@@ -64,6 +65,8 @@ pub fn check(source: &Source, values: &Values) -> Checked {
     if drafts.is_empty() {
         return Checked { spec: None, diagnostics: reader.finish() };
     }
+    let jobs = fields.get("jobs").and_then(|it| reader.entries(it)).unwrap_or_default();
+    let jobs = jobs.iter().filter_map(|it| job::read(&mut reader, it, &mut drafts)).collect();
     drafts.sort_by(|a, b| a.role.slug.cmp(&b.role.slug));
 
     let goals = link::goals(&mut reader, fields.get("goals"), &drafts);
@@ -76,8 +79,10 @@ pub fn check(source: &Source, values: &Values) -> Checked {
     link::check_renames(&mut reader, &drafts);
     external::check_certnames(&mut reader, &drafts);
     failover::link(&mut reader, &mut drafts);
-    let roles = link::imports(&mut reader, drafts);
-    let spec = Spec { source: source.clone(), goals, roles, constraints, sites, values, unsealed };
+    let jobs = job::link(&mut reader, jobs, &drafts);
+    let (roles, source) = (link::imports(&mut reader, drafts), source.clone());
+    let spec = Spec { source, goals, roles, jobs, constraints, sites, values, unsealed };
+    job::check_order(&mut reader, &spec);
     // Advice about a broken spec would mostly follow from its errors.
     let spec = (!reader.has_errors()).then_some(spec);
     if let Some(spec) = &spec {
@@ -97,16 +102,20 @@ pub fn mounted_paths(source: &Source) -> BTreeSet<String> {
     texts_at(source, &[Some("mounts"), None])
 }
 
-/// `keys` leads from an implementation to the texts. `None` matches any key.
+/// `keys` leads from an implementation or a job to the texts. `None` matches any key.
 fn texts_at(source: &Source, keys: &[Option<&str>]) -> BTreeSet<String> {
     let Ok(document) = yaml::parse(source) else { return BTreeSet::new() };
-    let mut reader = Reader::new(source);
-    let mut level = vec![Reader::root("spec", &document)];
-    for key in [Some("roles"), None, Some("implementations"), None].iter().chain(keys) {
-        level = level.iter().filter_map(|entry| reader.entries(entry)).flatten().collect();
-        level.retain(|entry| key.is_none_or(|key| key == entry.key));
+    let (mut reader, mut texts) = (Reader::new(source), BTreeSet::new());
+    let implementations = [Some("roles"), None, Some("implementations"), None];
+    for path in [&implementations[..], &[Some("jobs"), None]] {
+        let mut level = vec![Reader::root("spec", &document)];
+        for key in path.iter().chain(keys) {
+            level = level.iter().filter_map(|entry| reader.entries(entry)).flatten().collect();
+            level.retain(|entry| key.is_none_or(|key| key == entry.key));
+        }
+        texts.extend(level.iter().filter_map(|entry| reader.code(entry)).map(String::from));
     }
-    level.iter().filter_map(|entry| reader.code(entry)).map(String::from).collect()
+    texts
 }
 
 /// Returns the folder that `puppet: { code: DIR }` names. Like [`paths_under`], this works on any

@@ -1,10 +1,11 @@
-//! Reads a role's `repair`, `scale` and `rotate`.
+//! Reads a role's `repair`, `scale`, `rotate` and `backup`, and the schedule of a job.
 
 use std::time::Duration;
 
 use super::rollout::percentage;
+use crate::backup::BackupPolicy;
 use crate::diagnostic::Severity;
-use crate::policy::{self, Policy, Remedy, Repair, Rotation, Tracking, Window};
+use crate::policy::{self, Policy, Remedy, Repair, Rotation, Schedule, Tracking, Window};
 use crate::requirement::{MAX_INSTANCES, Role};
 use crate::yaml::{Entry, Fields, Reader};
 
@@ -107,15 +108,8 @@ fn tracking<'a>(
 
 fn window<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, role: &Role) -> Option<Window> {
     let fields = reader.fields(item, "a schedule", &["cron", "for", "min", "timezone"]);
-    let cron = reader.required(item, &fields, "cron", r#""0 8 * * MON-FRI""#).and_then(|entry| {
-        let text = reader.text(entry)?.trim();
-        if let Err(why) = policy::parse_cron(text) {
-            reader
-                .error("bad-cron", entry.span(), format!("`{text}` is not a schedule: {why}"))
-                .with_help("write minute, hour, day, month and weekday, such as `0 8 * * MON-FRI`");
-        }
-        Some(text)
-    });
+    reader.required(item, &fields, "cron", r#""0 8 * * MON-FRI""#);
+    let schedule = schedule(reader, &fields);
     let length =
         reader.required(item, &fields, "for", "10h").and_then(|it| reader.long_duration(it, false));
     let min = reader.required(item, &fields, "min", "6").and_then(|entry| {
@@ -128,6 +122,21 @@ fn window<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, role: &Role) -> Option<
         }
         Some(min)
     });
+    let Schedule { cron, timezone } = schedule?;
+    Some(Window { cron, length: length?, min: min?, timezone })
+}
+
+/// Reads the keys `cron` and `timezone`.
+pub(super) fn schedule<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Option<Schedule> {
+    let cron = fields.get("cron").and_then(|entry| {
+        let text = reader.text(entry)?.trim();
+        if let Err(why) = policy::parse_cron(text) {
+            reader
+                .error("bad-cron", entry.span(), format!("`{text}` is not a schedule: {why}"))
+                .with_help("write minute, hour, day, month and weekday, such as `0 8 * * MON-FRI`");
+        }
+        Some(text)
+    });
     let timezone = fields.get("timezone").and_then(|entry| {
         let name = reader.text(entry)?.trim();
         if policy::time_zone(name).is_none() {
@@ -137,12 +146,17 @@ fn window<'a>(reader: &mut Reader<'a>, item: &Entry<'a>, role: &Role) -> Option<
         }
         Some(name)
     });
-    Some(Window {
-        cron: cron?.into(),
-        length: length?,
-        min: min?,
-        timezone: timezone.unwrap_or("UTC").into(),
-    })
+    Some(Schedule { cron: cron?.into(), timezone: timezone.unwrap_or("UTC").into() })
+}
+
+pub(super) fn backup<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> BackupPolicy {
+    let fields = reader.fields(entry, "`backup`", &["cron", "timezone", "keep", "allow_downtime"]);
+    let allows_downtime = fields.get("allow_downtime").and_then(|it| reader.boolean(it));
+    BackupPolicy {
+        schedule: schedule(reader, &fields),
+        keep: fields.get("keep").and_then(|it| reader.integer(it, "bad-count", 1..=100_000)),
+        allows_downtime: allows_downtime == Some(true),
+    }
 }
 
 fn rotation<'a>(

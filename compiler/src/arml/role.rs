@@ -3,8 +3,8 @@
 use super::{channel, external, implementation, is_plain_name, label, policy, rollout, volume};
 use crate::diagnostic::Span;
 use crate::name::SiteName;
-use crate::requirement::{HostRules, MAX_INSTANCES, Role};
-use crate::yaml::{Entry, Reader};
+use crate::requirement::{HostRules, Implementation, MAX_INSTANCES, Role};
+use crate::yaml::{Entry, Fields, Reader};
 
 const KEYS: &[&str] = &[
     "name",
@@ -29,6 +29,7 @@ const KEYS: &[&str] = &[
     "scale",
     "rotate",
     "identity",
+    "backup",
 ];
 
 /// A host name has at most 63 characters, and an instance's name adds a dash and eight hex digits.
@@ -56,15 +57,29 @@ pub(super) struct DraftImport<'a> {
 }
 
 pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> {
+    check_name(reader, entry, "role");
+    let fields = reader.fields(entry, "a role", KEYS);
+    let implementations = implementation::read_all(reader, entry, &fields);
+    from_fields(reader, entry, fields, implementations)
+}
+
+/// `kind` is `role` or `job`.
+pub(super) fn check_name(reader: &mut Reader, entry: &Entry, kind: &str) {
     if !is_plain_name(entry.key) || entry.key.len() > MAX_NAME_LEN {
-        let message = format!("`{}` cannot be a role's name", entry.key);
+        let message = format!("`{}` cannot be a {kind}'s name", entry.key);
         reader.error("bad-name", entry.key_span, message).with_help(format!(
-            "instances are named after their role: use at most {MAX_NAME_LEN} ASCII letters, \
+            "instances are named after their {kind}: use at most {MAX_NAME_LEN} ASCII letters, \
              digits, `_` and `-`, starting with a letter or digit"
         ));
     }
-    let fields = reader.fields(entry, "a role", KEYS);
+}
 
+pub(super) fn from_fields<'a>(
+    reader: &mut Reader<'a>,
+    entry: &Entry<'a>,
+    fields: Fields<'a>,
+    implementations: Vec<Implementation>,
+) -> Draft<'a> {
     let mut count = |key| {
         let entry = fields.get(key)?;
         Some((reader.integer(entry, "bad-count", 0..=MAX_INSTANCES)?, entry.span()))
@@ -124,7 +139,7 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> 
             imports: Vec::new(),
             observes: Vec::new(),
             is_stable,
-            implementations: implementation::read_all(reader, entry, &fields),
+            implementations,
             sites: sites.iter().map(|&(site, _)| site.into()).collect(),
             spreads,
             placement: fields
@@ -138,6 +153,7 @@ pub(super) fn read<'a>(reader: &mut Reader<'a>, entry: &Entry<'a>) -> Draft<'a> 
             volumes: volumes.unwrap_or_default(),
             failover: None,
             policy: Default::default(),
+            backup: fields.get("backup").map(|it| (policy::backup(reader, it), it.key_span)),
         },
         sites,
     };

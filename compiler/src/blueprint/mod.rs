@@ -4,6 +4,8 @@
 //! library, therefore changes nothing until the user applies it.
 
 mod credentials;
+mod data;
+mod jobs;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,9 +14,11 @@ use std::time::Duration;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+use crate::backup::{BackupHooks, BackupPolicy};
 use crate::code::{CatalogTraits, Code};
 use crate::constraint::Constraint;
 use crate::credentials::{Secrets, Tls, Version};
+use crate::job::Job;
 use crate::name::{ChannelName, Digest, RoleName, SiteName};
 use crate::policy::Policy;
 use crate::requirement::{
@@ -26,6 +30,8 @@ pub struct Blueprint {
     pub goals: BTreeMap<String, GoalBlueprint>,
     pub roles: BTreeMap<RoleName, RoleBlueprint>,
     pub constraints: Vec<Constraint>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub jobs: BTreeMap<String, Job>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +80,8 @@ pub struct RoleBlueprint {
     /// How often the supervisor rotates each secret of each export.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rotate_every: BTreeMap<ChannelName, BTreeMap<String, Duration>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<BackupPolicy>,
 }
 
 /// The software that an instance runs. An instance whose build differs from its role's is replaced.
@@ -134,6 +142,8 @@ pub struct RoleOptions {
     /// Whether the service accepts every value in `accepted_secrets`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub accepts_several_secrets: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup_hooks: Option<BackupHooks>,
 }
 
 /// A role's imports and data. An instance whose config differs from its role's is reconfigured.
@@ -273,7 +283,8 @@ impl Build {
 
     /// Whether the agent runs the service, which is a `run` command or an image.
     pub fn has_kept_service(&self) -> bool {
-        self.hooks.contains_key(&Hook::Run) || self.method.container().is_some()
+        self.hooks.contains_key(&Hook::Run)
+            || self.method.container().is_some_and(|it| !it.is_for_job)
     }
 
     /// Whether any new data interrupts the service. Puppet and Ansible are assumed to restart it.

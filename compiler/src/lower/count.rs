@@ -43,6 +43,16 @@ pub(super) fn scaled(
         }
     }
 
+    // An environment that a restore creates gets an instance for each one that was backed up.
+    if let (Intent::Restore(backups), None) = (intent, baseline.previous) {
+        for backup in backups {
+            let count = BTreeSet::from_iter(backup.archives.iter().map(|it| it.index)).len() as u32;
+            if blueprint.roles.get(&backup.role).is_some_and(|it| count > it.min) {
+                scaled.insert(backup.role.clone(), count);
+            }
+        }
+    }
+
     let (name, count) = match (intent, baseline.previous) {
         (Intent::Scale(role, count), _) => (role, *count),
         (Intent::Remove(id), Some(previous)) => {
@@ -79,7 +89,9 @@ pub(super) fn committed(
     former_names: &BTreeMap<RoleName, BTreeSet<RoleName>>,
 ) -> BTreeMap<RoleName, u32> {
     let Some(committed) = baseline.committed else { return BTreeMap::new() };
-    let counts = committed.blueprint.roles.keys().filter_map(|name| {
+    // The role of a job has no service, and so no uptime to keep.
+    let serving = committed.blueprint.roles.iter().filter(|it| !it.1.build.method.is_for_job());
+    let counts = serving.filter_map(|(name, _)| {
         let instances = committed.instances_of(name);
         let survivor = instances.iter().find_map(|it| baseline.model.instances.get(&it.id));
         // An unfinished change may have renamed the role and replaced all its instances.

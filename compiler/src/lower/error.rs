@@ -154,4 +154,10 @@ pub enum LowerError {
          is drained or lacks its `needs` or labels. Check its `hosts` with `ancor doctor`, or remove that instance"
     )]
     StableHost { site: SiteName, role: RoleName, host: Ipv4Addr },
+    #[error("the backup {id} cannot be restored into `{role}`: {why}")]
+    BackupDoesNotFit { id: String, role: RoleName, why: String },
+    #[error(
+        "{instance} has failed, so a backup would lack its data. Run `ancor environment repair` first"
+    )]
+    BackupOfFailed { instance: String },
 }

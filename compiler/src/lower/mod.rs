@@ -4,6 +4,7 @@
 //! why roles that import each other can be deployed.
 
 mod address;
+mod backup;
 mod cluster;
 mod count;
 mod error;
@@ -34,10 +35,11 @@ pub use site::{
     host_rooms,
 };
 
+use crate::backup::Contents;
 use crate::blueprint::Blueprint;
 use crate::credentials::Rotation;
 use crate::name::{InstanceId, RoleName};
-use crate::system::{Faults, Firewall, Instance, Observed, Phase, SystemModel};
+use crate::system::{Faults, Instance, Observed, Phase, SystemModel};
 use crate::target::{Limits, Placement, Purpose, Target};
 
 /// The state that a change starts from.
@@ -78,6 +80,10 @@ pub enum Intent {
         reruns: BTreeSet<InstanceId>,
         restarts: BTreeSet<InstanceId>,
     },
+    /// Restarts the instances of these roles, and copies their volumes while they are stopped.
+    Backup(BTreeSet<RoleName>),
+    /// Loads these backups, and replaces the replicas of their roles with empty ones.
+    Restore(Vec<Contents>),
     Repair(Faults),
     /// Like `Resume`, but replaces these instances.
     Retry(BTreeSet<InstanceId>),
@@ -103,6 +109,8 @@ pub fn lower(
         Intent::RotateSecrets(_) => Purpose::RotateSecrets,
         Intent::Restart(_) | Intent::Suspend(_) => Purpose::Restart,
         Intent::Converge { .. } => Purpose::Converge,
+        Intent::Backup(_) => Purpose::Backup,
+        Intent::Restore(_) => Purpose::Restore,
         Intent::Repair(_) => Purpose::Repair,
         Intent::Rollback => Purpose::Rollback,
         Intent::Teardown => Purpose::Teardown,
@@ -158,9 +166,14 @@ pub fn lower(
     target.limits.hosts = host_rooms(&model, &target, sites);
     route::check(baseline, &target)?;
     cluster::check_tls(&model, &target)?;
+    target.restores = backup::restores(baseline, &target, intent)?;
     withdrawal::withdraw(&model, &mut target);
     withdrawal::reapply_firewalls(&model, &mut target);
-    target.restarts = ready_instances(&model, &target, |it| is_restarted(it, intent));
+    target.backups = backup::backups(baseline, &target, intent)?;
+    target.restarts = ready_instances(&model, &target, |it| {
+        let is_copied = target.restores.is_empty() && target.backups.contains(&it.placement.id);
+        is_copied || is_restarted(it, intent)
+    });
     target.reruns = ready_instances(&model, &target, |it| is_rerun(it, intent));
     let is_suspended = |it: &mut Placement| match intent {
         Intent::Suspend(ids) => ids.contains(&it.id),
@@ -168,8 +181,13 @@ pub fn lower(
         _ => false,
     };
     target.suspended = target.instances.extract_if(.., is_suspended).collect();
-    target.firewalls = self::firewalls(&target);
+    target.firewalls = target.least_firewalls();
     target.phases = phases::derive(&model, &target);
+    if !target.restores.is_empty() {
+        backup::check_restores(&model, &target)?;
+        // Whole roles stop, so no bound on ready instances could hold.
+        target.limits.constraints.clear();
+    }
     Ok(target)
 }
 
@@ -215,28 +233,4 @@ fn ready_instances(
     kept.filter(|it| it.phase == Phase::Ready && is_due(it))
         .map(|it| it.placement.id.clone())
         .collect()
-}
-
-fn firewalls(target: &Target) -> BTreeMap<RoleName, Firewall> {
-    let mut firewalls: BTreeMap<RoleName, Firewall> = BTreeMap::new();
-    for (name, role) in &target.blueprint.roles {
-        let addresses: BTreeSet<_> =
-            target.instances_of(name).iter().map(|it| it.address).collect();
-        if addresses.is_empty() {
-            continue;
-        }
-        for (channel, range) in role.openings() {
-            firewalls.entry(name.clone()).or_default().open(channel, range);
-        }
-        let imports =
-            role.role_config.imports.iter().map(|(exporter, link)| (exporter, &link.channels));
-        for (exporter, channels) in imports.chain(&role.observes) {
-            let admitted = &mut firewalls.entry(exporter.clone()).or_default().importers;
-            for channel in channels {
-                let importers = admitted.entry(channel.clone()).or_default();
-                importers.insert(name.clone(), addresses.clone());
-            }
-        }
-    }
-    firewalls
 }

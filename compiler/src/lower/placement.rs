@@ -236,12 +236,20 @@ impl Placer<'_> {
             || self.faults.remedy(id) == Some(Remedy::Replace)
     }
 
+    /// Whether the role holds the replicas of a role that the change restores.
+    pub fn is_seeded_again(&self, role: &RoleName) -> bool {
+        matches!(self.intent, Intent::Restore(backups)
+            if backups.iter().any(|it| self.blueprint.master_of(role) == Some(&it.role)))
+    }
+
     pub fn can_stay(&self, role: &RoleBlueprint, instance: &Instance) -> bool {
         let Placement { id, site, address, public_address, .. } = &instance.placement;
         let has_floating_ip = || self.baseline.model.floating_ips.contains_key(address);
         !self.is_replaced(id)
             && !self.outdated.contains(id)
             && !instance.is_demoted
+            && !instance.has_diverged
+            && !self.is_seeded_again(&instance.placement.role)
             // Changing `is_public` changes the source address, which other sites' rules contain.
             && (role.is_public == public_address.is_some() || !has_floating_ip())
             && instance.phase < Phase::Destroying

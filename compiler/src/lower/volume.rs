@@ -106,11 +106,12 @@ impl Placer<'_> {
     }
 
     /// A replica's data is only a copy, so a replica whose host is drained or lost starts empty on
-    /// another host. Its old volume is retained.
+    /// another host. So does the replica of a restored master. Its old volume is retained.
     pub(super) fn release_stranded_replicas(&mut self) {
         let is_stranded = |volume: &Volume| {
             volume.host.is_some_and(|it| self.hosts.get(&it).is_none_or(|it| it.is_drained))
                 && self.blueprint.is_replica(&volume.role)
+                || self.is_seeded_again(&volume.role)
         };
         let stranded = self.baseline.model.volumes.iter().filter(|it| is_stranded(it.1));
         let stranded: Vec<_> = stranded.map(|it| it.0.clone()).collect();

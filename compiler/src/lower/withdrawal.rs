@@ -25,8 +25,10 @@ pub(super) fn faults(baseline: Baseline, intent: &Intent) -> Faults {
 /// Withdraws the failed instances that have no remedy, unless that would empty a member list or
 /// change an immutable importer's data.
 pub(super) fn withdraw(model: &SystemModel, target: &mut Target) {
-    let is_unrepaired =
-        |it: &Placement| model.has_failed(&it.id) && target.faults.remedy(&it.id).is_none();
+    let is_unrepaired = |it: &Placement| {
+        let is_restored = target.restores.iter().any(|restore| restore.role == it.role);
+        model.has_failed(&it.id) && target.faults.remedy(&it.id).is_none() && !is_restored
+    };
     let mut withdrawn = HashSet::default();
     for members in target.instances.chunk_by(|a, b| a.role == b.role) {
         let unrepaired: Vec<_> =

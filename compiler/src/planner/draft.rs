@@ -1,7 +1,7 @@
 //! The plan under construction: its steps so far, and the resulting state of each member and role.
 //! Every change to a draft can be undone, which lets the search backtrack.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
@@ -62,6 +62,14 @@ pub(super) struct RoleProgress {
     pub has_downtime: bool,
     /// The step that runs the role's `before_rollout` hook.
     pub migration: Option<StepId>,
+    /// The step of each `before` job that runs in this role.
+    pub jobs: BTreeMap<String, StepId>,
+}
+
+impl RoleProgress {
+    pub fn last_job_or_migration(&self) -> Option<StepId> {
+        self.jobs.values().copied().chain(self.migration).max()
+    }
 }
 
 enum Undo {
@@ -296,10 +304,14 @@ impl<'a> Draft<'a> {
             self.count(step, Event { member, measure, sign, is_restart })?;
         }
         self.edit_state(member, |state| state.follow(step, &operation));
+        let backs_up = operation == Operation::Stop && self.awaits_backup(member);
         let action = Action::Instance { id: it.placement.id.clone(), operation };
         self.step(action, after.iter().copied().chain(last).chain(others));
         self.steps[step].reason = if is_changing { Reason::Change } else { it.reason };
         self.previous[step] = last;
+        if backs_up {
+            self.add_operation(member, Operation::Backup, &[])?;
+        }
         Ok(step)
     }
 

@@ -37,6 +37,25 @@ pub enum PlanError {
     )]
     SecretSwap(Vec<RoleName>),
     #[error(
+        "a restore takes {roles} out of service until the data is loaded. Accept that with \
+         --allow-downtime",
+        roles = quoted(.0)
+    )]
+    Restore(Vec<RoleName>),
+    #[error(
+        "a backup stops the only instance of {roles} to copy its volumes, which is downtime. Give \
+         it `backup` and `restore` hooks, or accept the downtime with --allow-downtime",
+        roles = quoted(.0)
+    )]
+    Backup(Vec<RoleName>),
+    #[error(
+        "a restore into {instances} did not finish, so its data may be half overwritten. Finish the \
+         restore with `ancor environment commit`, restore another backup, or keep the data as it is \
+         with --allow-data-loss",
+        instances = quoted_few(.0)
+    )]
+    HalfRestored(Vec<String>),
+    #[error(
         "this change destroys {instances}, which is `stateful`, and its data with it. Leave its \
          role as it is, or accept the loss with --allow-data-loss",
         instances = quoted_few(.0)
@@ -96,6 +115,8 @@ impl PlanError {
             PlanError::Downtime(roles)
             | PlanError::Handover(roles)
             | PlanError::Failover(roles)
+            | PlanError::Restore(roles)
+            | PlanError::Backup(roles)
             | PlanError::SecretSwap(roles) => roles,
             _ => &[],
         }
@@ -103,8 +124,11 @@ impl PlanError {
 
     /// Whether `--allow-data-loss` would waive this error.
     pub fn is_data_loss(&self) -> bool {
-        use PlanError::{DataLoss, EmptyPromotion, LastCopy, LostVolume};
-        matches!(self, DataLoss(_) | LostVolume(_) | LastCopy(_) | EmptyPromotion(_))
+        use PlanError::{DataLoss, EmptyPromotion, HalfRestored, LastCopy, LostVolume};
+        matches!(
+            self,
+            DataLoss(_) | LostVolume(_) | LastCopy(_) | EmptyPromotion(_) | HalfRestored(_)
+        )
     }
 
     /// Returns the error with labels that point into the spec, if the error is about rules.

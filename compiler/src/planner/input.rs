@@ -11,6 +11,7 @@ use foldhash::{HashMap, HashSet};
 use super::graph::{Edge, RoleGraph};
 use crate::blueprint::{Build, RoleBlueprint, RoleConfig};
 use crate::constraint::Measure;
+use crate::job::Job;
 use crate::name::{Digest, InstanceId, RoleName, SiteName, hash};
 use crate::plan::Reason;
 use crate::requirement::Rollout;
@@ -29,6 +30,7 @@ pub(super) struct PlannerInput<'a> {
     pub public_holders: HashMap<Ipv4Addr, usize>,
     /// For each role, the other roles whose migrations its new members wait for.
     pub awaited_migrations: BTreeMap<&'a RoleName, Vec<&'a RoleName>>,
+    pub due_jobs: Vec<(&'a String, &'a Job)>,
     /// The exporters whose secret changes in the same plan as their importers' copy of it.
     pub secret_swaps: BTreeSet<&'a RoleName>,
 }
@@ -169,6 +171,7 @@ impl<'a> PlannerInput<'a> {
             member_at,
             public_holders,
             awaited_migrations: model.awaited_migrations(target),
+            due_jobs: model.due_jobs(target),
             secret_swaps: model.secret_swaps(target),
         };
         let mut existing = model.by_role();

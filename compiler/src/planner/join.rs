@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::draft::{Attempt, Blocked, Draft};
 use super::input::{PlannerInput, RolloutSizes};
+use super::jobs::Awaited;
 use super::member_state::Task;
 use super::search::Relaxation;
 use crate::constraint::Measure;
@@ -125,12 +126,16 @@ impl Draft<'_> {
         let is_new = |member: usize| !input.members[member].has_served();
         let needs_migration = input.model.needs_migration(input.target, input.roles[role].name)
             && self.progress(role).migration.is_none();
-        let runner = members.iter().copied().find(|&it| needs_migration && is_new(it));
-        let awaited = match members.iter().any(|&it| is_new(it)) {
-            true => self.awaited_migrations(role),
-            false => Some(Vec::new()),
+        let has_new = members.iter().any(|&it| is_new(it));
+        let runs_first = has_new && (needs_migration || self.has_unplanned_jobs(role));
+        let runner = members.iter().copied().find(|&it| runs_first && is_new(it));
+        let Awaited { first: mut awaited_first, start: awaited } = match has_new {
+            true => self.awaited_jobs(role)?,
+            false => Awaited { first: Vec::new(), start: Some(Vec::new()) },
         };
-        // If two roles wait for each other's migration, the first runs its own and starts later.
+        let migrations = if has_new { self.awaited_migrations(role) } else { Some(Vec::new()) };
+        let awaited = awaited.zip(migrations).map(|(jobs, migrations)| [jobs, migrations].concat());
+        // If two roles wait for each other's migration or job, the first runs its own and starts later.
         let members = match &awaited {
             Some(_) => members,
             None => &[runner.ok_or(Blocked)?],
@@ -140,6 +145,9 @@ impl Draft<'_> {
         let can_start =
             self.await_all(role, awaited.iter().flatten().copied().chain(gate).collect());
         self.free_volumes(role, members, role_config, can_start)?;
+        if runs_first {
+            awaited_first.extend(self.awaited_backups(Some(role))?);
+        }
         let mut batches: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for &member in members {
             if input.roles[role].one_at_a_time && input.members[member].reason == Reason::Join {
@@ -152,14 +160,17 @@ impl Draft<'_> {
                 Phase::Started | Phase::Draining | Phase::Stopping => {
                     self.stop_member(member, &[])?
                 }
+                Phase::Configuring if self.awaits_backup(member) => {
+                    self.stop_member(member, &[])?
+                }
                 _ => {}
             }
         }
         for batch in batches.into_values() {
             let mut new_data = self.new_data(batch[0], role_config)?;
             // Configuring may start the service, so it must wait for the migrations too.
-            new_data.after.extend(self.progress(role).migration);
-            new_data.after.extend(awaited.iter().flatten());
+            new_data.after.extend(self.progress(role).last_job_or_migration());
+            new_data.after.extend(awaited.iter().flatten().chain(&awaited_first));
             for member in batch {
                 if !(self.has_just_migrated(member) && self.has_data(member, &new_data)) {
                     self.configure(member, &new_data, gate)?;
@@ -168,6 +179,9 @@ impl Draft<'_> {
                     let step = self.add_operation(member, Operation::Migrate, &[])?;
                     self.update_progress(role, |progress| progress.migration = Some(step));
                     new_data.after.push(step);
+                }
+                if is_new(member) {
+                    new_data.after.extend(self.run_jobs(member, &[])?);
                 }
                 if let Some(awaited) = &awaited {
                     self.add_operation(member, Operation::Start, awaited)?;
@@ -185,7 +199,7 @@ impl Draft<'_> {
     }
 
     fn has_just_migrated(&self, member: usize) -> bool {
-        let migration = self.progress(self.input.members[member].role).migration;
+        let migration = self.progress(self.input.members[member].role).last_job_or_migration();
         migration.is_some() && self.state(member).last == migration
     }
 

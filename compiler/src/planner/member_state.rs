@@ -17,6 +17,7 @@ pub(super) struct MemberState {
     /// Whether the member starts with lists of the members ready by then, instead of early lists.
     pub is_late: bool,
     pub drained: Option<StepId>,
+    pub backup: Option<StepId>,
     /// The step of this member that its role's next list must wait for.
     pub awaited: Option<StepId>,
     /// The generations of the role's member list that include this member.
@@ -87,7 +88,10 @@ impl MemberState {
             | Operation::Demote
             | Operation::Fence
             | Operation::Migrate
+            | Operation::Job { .. }
+            | Operation::Restore { .. }
             | Operation::Observe => {}
+            Operation::Backup => self.backup = Some(step),
             Operation::Configure { .. } if self.phase == Phase::Ready => {}
             Operation::Configure { .. } => self.phase = Phase::Configuring,
             Operation::Start => (self.phase, self.started) = (Phase::Started, Some(step)),

@@ -22,8 +22,10 @@
 //! - `handover` moves volumes to replacements, and promotes replicas.
 //! - `stable` changes a role with stable identities one member at a time.
 //! - `secrets` gives a new secret, or the name of a new importer, to the exporter first.
+//! - `jobs` places the `before` jobs, and the backups that they and migrations wait for.
 //!
 //! A target that rotates credentials has phases. Each is planned in this way, and `phases` joins them.
+//! `restore` does the same for the stages of a restore.
 //!
 //! `list_update` is a separate, smaller planner that only takes failed members out of member lists.
 
@@ -34,6 +36,7 @@ mod error;
 mod graph;
 mod handover;
 mod input;
+mod jobs;
 mod join;
 mod leave;
 mod list_update;
@@ -44,6 +47,7 @@ mod observers;
 mod parallel;
 mod phases;
 mod reasons;
+mod restore;
 mod search;
 mod secrets;
 mod simplify;
@@ -64,6 +68,11 @@ use crate::system::SystemModel;
 use crate::target::{Purpose, Target};
 
 pub fn plan(model: &SystemModel, target: &Target, waivers: &Waivers) -> Result<Plan, PlanError> {
+    if !target.restores.is_empty() {
+        return restore::plan_in_stages(model, target, waivers, |model, target, is_last| {
+            plan_phase(model, target, waivers, is_last)
+        });
+    }
     phases::plan_in_phases(model, target, |model, target, is_last| {
         plan_phase(model, target, waivers, is_last)
     })
@@ -85,6 +94,8 @@ fn plan_phase(
     };
     require_waivers(&|role| input.pauses_writes(role), PlanError::Failover)?;
     require_waivers(&|role| input.swaps_secret(role), PlanError::SecretSwap)?;
+    let is_copied =
+        |role: &_| target.instances_of(role).iter().any(|it| target.backups.contains(&it.id));
     let plan = match plan_under(&input, &target.limits.constraints, waivers, is_last) {
         // A constraint must never make an environment impossible to remove.
         Err(_) if target.purpose == Purpose::Teardown => {
@@ -92,6 +103,9 @@ fn plan_phase(
             plan.notes
                 .push("the constraints are ignored, since no removal order keeps them".into());
             Plan { sets_constraints_aside: true, ..plan }
+        }
+        Err(PlanError::Downtime(roles)) if roles.iter().all(is_copied) => {
+            return Err(PlanError::Backup(roles));
         }
         plan => plan?,
     };
@@ -115,6 +129,7 @@ fn plan_under(
     draft.prepare_network();
     draft.publish_early_lists();
     draft.update_public_addresses().map_err(|_| PlanError::NoOrder(Vec::new()))?;
+    draft.back_up_stopped_members().map_err(|_| PlanError::NoOrder(Vec::new()))?;
     let mut barriers = Vec::new();
     for group in search::groups(&draft) {
         let first = draft.steps.len();
@@ -122,6 +137,7 @@ fn plan_under(
         let counters = group.counters.iter().map(|&counter| &draft.bounds.counters[counter]);
         barriers.extend(parallel::add_edges(&mut draft.steps, first, counters));
     }
+    draft.run_remaining_jobs().map_err(|_| PlanError::NoOrder(Vec::new()))?;
     draft.clean_up_network();
     // No step may wait for an observer, so no later phase may.
     if is_last_phase {

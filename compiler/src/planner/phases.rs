@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 
 use super::PlanError;
-use crate::plan::{Action, ChangeAction, Operation, Plan, Reason, Step, StepId};
+use crate::plan::{Action, ChangeAction, Plan, Reason, Step, StepId};
 use crate::system::SystemModel;
 use crate::target::Target;
 
@@ -24,15 +24,7 @@ pub(super) fn plan_in_phases(
         let (phase, is_last) = (target.in_phase(nth), nth == target.phases.len());
         let plan = plan_phase(&model, &phase, is_last)?;
         model.adopt(&phase);
-        for step in &plan.steps {
-            model.begin(&step.action);
-            model.finish(&step.action);
-        }
-        // Which members an observer was sent then depends on the order in which the steps ran.
-        if plan.steps.iter().any(is_destroy) {
-            let sent = model.instances.values_mut().filter_map(|it| it.last_sent.as_mut());
-            sent.for_each(|it| it.settled = false);
-        }
+        model.apply(&plan.steps);
         match &mut whole {
             Some(whole) => append(whole, plan),
             None => whole = Some(plan),
@@ -48,30 +40,25 @@ pub(super) fn plan_in_phases(
     Ok(whole)
 }
 
-fn is_destroy(step: &Step) -> bool {
-    matches!(
-        step.action,
-        Action::Instance { operation: Operation::Destroy | Operation::Release, .. }
-    )
-}
-
-fn append(whole: &mut Plan, next: Plan) {
-    let first_steps = next.steps.iter().filter(|it| it.after.is_empty()).count();
-    let mut ends = last_steps(&whole.steps);
+/// Adds steps that begin once all earlier steps have ended. Returns the id of the first.
+pub(super) fn append_steps(steps: &mut Vec<Step>, next: Vec<Step>) -> StepId {
+    let first_steps = next.iter().filter(|it| it.after.is_empty()).count();
+    let mut ends = last_steps(steps);
     if ends.len() > 1 && first_steps > 1 {
-        let after = std::mem::replace(&mut ends, vec![whole.steps.len()]);
-        whole.steps.push(Step {
-            action: Action::Await { role: None },
-            reason: Reason::Change,
-            after,
-        });
+        let after = std::mem::replace(&mut ends, vec![steps.len()]);
+        steps.push(Step { action: Action::Await { role: None }, reason: Reason::Change, after });
     }
-    let offset = whole.steps.len();
-    whole.last_phase = (offset > 0 && !next.steps.is_empty()).then_some(offset);
-    whole.steps.extend(next.steps.into_iter().map(|step| {
+    let offset = steps.len();
+    steps.extend(next.into_iter().map(|step| {
         let after = Vec::from_iter(step.after.iter().map(|it| it + offset));
         Step { after: if after.is_empty() { ends.clone() } else { after }, ..step }
     }));
+    offset
+}
+
+fn append(whole: &mut Plan, next: Plan) {
+    let offset = append_steps(&mut whole.steps, next.steps);
+    whole.last_phase = (offset > 0 && offset < whole.steps.len()).then_some(offset);
 
     // Later phases only reconfigure, and an instance is listed once for the whole change.
     let is_listed = |action| {

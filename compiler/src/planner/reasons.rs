@@ -56,6 +56,8 @@ pub(super) fn for_replacement(input: &PlannerInput, old: &Member, new: &Member) 
         "its files change".into()
     } else if let Some(failure) = failure {
         format!("the old instance has failed ({failure})")
+    } else if input.target.purpose == Purpose::Restore {
+        "it is seeded again from the restored master".into()
     } else if input.target.purpose == Purpose::Rotate {
         "the old instance is due for rotation".into()
     } else if has_failed {

@@ -12,7 +12,7 @@ use super::member_state::Task;
 use crate::constraint::Measure;
 use crate::system::Phase;
 
-/// Roles that are linked by imports or bounds. Each group is searched separately.
+/// Roles that are linked by imports, jobs or bounds. Each group is searched separately.
 #[derive(Default)]
 pub(super) struct Group {
     pub counters: Vec<usize>,
@@ -67,6 +67,16 @@ pub(super) fn groups(draft: &Draft) -> Vec<Group> {
     }
     for pair in draft.bounds.counters.iter().flat_map(|counter| counter.roles.windows(2)) {
         links.union(pair[0], pair[1]);
+    }
+    for (_, job) in &input.due_jobs {
+        job.before
+            .iter()
+            .for_each(|it| _ = links.union(input.role_at[&job.role], input.role_at[it]));
+    }
+    // Every job and migration waits for every backup.
+    if let Some(id) = input.target.backups.first() {
+        let backed_up = input.members[input.member_at[id]].role;
+        (0..input.roles.len()).for_each(|role| _ = links.union(backed_up, role));
     }
     // A group is identified by its first role, so the order of the unions does not matter.
     let mut first = BTreeMap::new();

@@ -100,6 +100,7 @@ impl<'a> Summary<'a> {
             ));
         }
         self.note_migration(at);
+        self.note_jobs(at);
         self.note_unreachable(role);
         if input.swaps_secret(at) {
             self.note(format!(
@@ -151,6 +152,26 @@ impl<'a> Summary<'a> {
             }
             None => return,
         });
+    }
+
+    fn note_jobs(&mut self, at: usize) {
+        let (input, role) = (self.input, &self.input.roles[at]);
+        let is_replaced = !role.leaving.is_empty() && input.target.purpose == Purpose::Rollback;
+        for (name, job) in input.target.blueprint.jobs.iter().filter(|it| it.1.role == *role.name) {
+            let step = self.draft.progress(at).jobs.get(name);
+            let before = Vec::from_iter(job.before.iter().map(RoleName::as_str)).join(" or ");
+            match step.and_then(|&it| self.draft.steps[it].action.instance()) {
+                Some(id) => self.note(format!(
+                    "{} runs the job {name} before any new instance of {before} starts",
+                    input.members[input.member_at[id]].placement.name
+                )),
+                None if is_replaced && !job.before.is_empty() => self.note(format!(
+                    "WARNING: a rollback skips the job {name}, and does not undo what that job did \
+                     for a later version"
+                )),
+                None => {}
+            }
+        }
     }
 
     fn note_unreachable(&mut self, role: &Role) {
@@ -309,6 +330,8 @@ impl<'a> Summary<'a> {
             && (member.must_rerun || self.input.target.restarts.contains(&member.placement.id))
         {
             self.push(Reconfigure, member, "its code runs again".into());
+        } else if self.input.target.backups.contains(&member.placement.id) {
+            self.push(Reconfigure, member, "it stops while its volumes are backed up".into());
         } else if self.input.target.restarts.contains(&member.placement.id) {
             self.push(Reconfigure, member, "a restart was requested".into());
         } else if before.is_outdated && !config_changes {

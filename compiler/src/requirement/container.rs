@@ -22,6 +22,9 @@ pub struct Container {
     pub extra_hosts: BTreeMap<String, String>,
     pub working_dir: Option<String>,
     pub stop_signal: Option<String>,
+    /// Whether the container runs only for each run of a job. The instance then has no service.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_job: bool,
 }
 
 /// Identifies an image by its content.

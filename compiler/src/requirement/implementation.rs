@@ -65,6 +65,8 @@ pub struct Settings {
     /// The secrets that the service needs on each export, even if the export does not declare them.
     pub secrets: BTreeMap<ChannelName, BTreeSet<String>>,
     pub accepts_several_secrets: Option<bool>,
+    /// Whether every member has all of the data.
+    pub replicated: Option<bool>,
     /// The exports on which the service accepts any client without authentication.
     pub no_login: BTreeSet<String>,
     /// The exports on which the service speaks only plaintext.
@@ -96,6 +98,8 @@ pub enum Hook {
     Promote,
     Metrics,
     BeforeRollout,
+    Backup,
+    Restore,
 }
 
 impl Method {
@@ -112,6 +116,10 @@ impl Method {
             Method::Image(container) => Some(container),
             _ => None,
         }
+    }
+
+    pub fn is_for_job(&self) -> bool {
+        self.container().is_some_and(|it| it.is_for_job)
     }
 
     pub fn templates(&self) -> Option<&BTreeSet<String>> {
@@ -162,6 +170,7 @@ impl Settings {
         defaults.stateful = self.stateful.or(defaults.stateful);
         defaults.accepts_several_secrets =
             self.accepts_several_secrets.or(defaults.accepts_several_secrets);
+        defaults.replicated = self.replicated.or(defaults.replicated);
         defaults.os = self.os.or(defaults.os);
         defaults.needs = self.needs.or(defaults.needs);
         defaults
@@ -183,6 +192,8 @@ impl Hook {
             Hook::Promote => "promote",
             Hook::Metrics => "metrics",
             Hook::BeforeRollout => "before_rollout",
+            Hook::Backup => "backup",
+            Hook::Restore => "restore",
         }
     }
 
@@ -194,6 +205,7 @@ impl Hook {
             Hook::Drain | Hook::Run | Hook::Position => 30,
             Hook::Stop | Hook::Metrics => 10,
             Hook::BeforeRollout => 1800,
+            Hook::Backup | Hook::Restore => 6 * 3600,
         })
     }
 }

@@ -22,8 +22,10 @@ pub use resources::{HostRules, Needs, Size};
 pub use rollout::{OnFailure, Rollout, Share};
 pub use service::{Env, HttpCheck, ResourceLimits, Service, Variable};
 
+use crate::backup::BackupPolicy;
 use crate::constraint::{Constraint, Term};
 use crate::diagnostic::{Diagnostic, Source, Span};
+use crate::job::Job;
 use crate::name::{ChannelName, RoleName, SiteName};
 use crate::policy::Policy;
 
@@ -37,6 +39,8 @@ pub struct Spec {
     pub(crate) source: Source,
     pub(crate) goals: Vec<Goal>,
     pub(crate) roles: Vec<Role>,
+    /// The jobs by name, each with the span of its key.
+    pub(crate) jobs: BTreeMap<String, (Job, Span)>,
     /// The constraints, sorted by text and without duplicates.
     pub(crate) constraints: Vec<(Constraint, Span)>,
     /// Every site that a role or a constraint names, with the span of its first mention.
@@ -99,6 +103,8 @@ pub struct Role {
     /// The role whose instances are this role's replicas, with the span of `failover`'s value.
     pub failover: Option<(RoleId, Span)>,
     pub policy: Policy,
+    /// The `backup` key, with its span.
+    pub backup: Option<(BackupPolicy, Span)>,
 }
 
 /// A volume that each instance of a role gets.
@@ -175,6 +181,11 @@ impl Role {
     pub fn public_ranges(&self, export: &Export) -> BTreeSet<Ipv4Net> {
         let of_role = || self.is_public.then(Ipv4Net::default).into_iter().collect();
         export.public.clone().unwrap_or_else(of_role)
+    }
+
+    /// Whether the role exists only to run a job that has an image of its own.
+    pub fn is_for_job(&self) -> bool {
+        self.implementations.iter().any(|it| it.method.is_for_job())
     }
 
     pub fn is_external(&self) -> bool {

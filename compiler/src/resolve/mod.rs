@@ -1,5 +1,6 @@
 //! Turns a spec into a blueprint, by choosing each role's implementation and collecting its files.
 
+mod backup;
 mod choice;
 mod context;
 mod defaults;
@@ -149,7 +150,8 @@ pub fn resolve(
         }
     }
     let constraints = spec.constraints.iter().map(|(it, _)| it.clone()).collect();
-    let mut blueprint = Blueprint { constraints, ..Blueprint::default() };
+    let jobs = spec.jobs.iter().map(|(name, it)| (name.clone(), it.0.clone())).collect();
+    let mut blueprint = Blueprint { constraints, jobs, ..Blueprint::default() };
     for ((role, implementation), settings) in spec.roles().iter().zip(chosen).zip(chosen_settings) {
         resolver.errors.extend(secrets::check_public_channels(spec, role, &settings));
         resolver.errors.extend(tls::check_support(spec, role, &settings));
@@ -169,6 +171,7 @@ pub fn resolve(
         blueprint.roles[role].build.method.class().is_some_and(|it| resolver.trusted.contains(it))
     };
     resolver.errors.extend(stateful::check_failovers(spec, &blueprint, has_trusted_class));
+    resolver.check_backups_and_jobs(&blueprint);
     resolver.errors.extend(immutable::check_cycles(spec, &blueprint));
     resolver.errors.extend(tls::add_certificates(spec, &mut blueprint));
     if !resolver.errors.is_empty() {
@@ -178,6 +181,7 @@ pub fn resolve(
     context.live.into_iter().for_each(|live| blueprint.keep_code_of(live));
     let mut advice = stateful::advise(spec, &blueprint);
     advice.extend(secrets::advise_on_rotation(spec, &blueprint));
+    advice.extend(backup::advise(spec, &blueprint));
     Ok(Resolved { blueprint, bundles: resolver.bundles, trusted: resolver.trusted, advice })
 }
 

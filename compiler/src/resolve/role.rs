@@ -34,6 +34,7 @@ impl<'a> Resolver<'a> {
         let has_master = matches!(method, Method::Agent { .. } | Method::External { .. });
         let puppet_environment = settings.puppet_environment.take().filter(|_| has_master);
         self.check_service(role, &method, &settings, implementation.span);
+        let backup_hooks = self.take_backup_hooks(&mut settings, implementation.span);
         let http_check =
             settings.http_check.map(|it| self.http_check(role, it, implementation.span));
         let imports = role.imports.iter().map(|import| {
@@ -45,6 +46,7 @@ impl<'a> Resolver<'a> {
         });
         let requires = settings.requires.into_iter().map(|(role, (words, _))| (role, words));
         let options = RoleOptions {
+            backup_hooks,
             files: loaded.files,
             timeouts: settings.timeouts,
             stateful: settings.stateful.unwrap_or(false),
@@ -101,6 +103,7 @@ impl<'a> Resolver<'a> {
         let rotated = role.exports.iter().filter(|it| !it.rotate_every.is_empty());
         Some(RoleBlueprint {
             rotate_every: rotated.map(|it| (it.name.clone(), it.rotate_every.clone())).collect(),
+            backup: role.backup.clone().map(|it| it.0),
             label: role.label.clone(),
             min: role.min,
             max: role.max,

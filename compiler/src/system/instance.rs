@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Config, MonitoredMembers, Outputs};
+use super::{Config, MonitoredMembers, Outputs, RestoreProgress};
 use crate::name::{Digest, InstanceId};
 use crate::target::{Placement, Target};
 
@@ -60,6 +60,12 @@ pub struct Instance {
     /// Whether the latest target configures this instance again, and that has not begun yet.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_rerun: bool,
+    /// Set while the latest target has a backup that this instance has still to load.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restore: Option<RestoreProgress>,
+    /// Whether this replica's master has been restored, so that its own data is no copy any more.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_diverged: bool,
 }
 
 /// The phases in lifecycle order. A restart goes from `Stopped` back to `Configuring`.
@@ -117,6 +123,8 @@ impl Instance {
             restarts_for_withdrawal: false,
             awaits_restart: false,
             awaits_rerun: false,
+            restore: None,
+            has_diverged: false,
         }
     }
 

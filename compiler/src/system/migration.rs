@@ -1,9 +1,11 @@
-//! Tracks the releases for which each role's `before_rollout` hook (its migration) has run.
+//! Tracks the releases for which each role's `before_rollout` hook (its migration) and each `before`
+//! job has run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Key, SystemModel};
 use crate::blueprint::Build;
+use crate::job::Job;
 use crate::name::RoleName;
 use crate::target::{Purpose, Target};
 
@@ -11,8 +13,11 @@ const KEPT_RELEASES: usize = 100;
 
 impl SystemModel {
     pub fn has_migrated(&self, role: &RoleName, build: &Build) -> bool {
-        let done = self.migrated.get(role);
-        build.release().is_none_or(|it| done.is_some_and(|done| done.contains(&it)))
+        build.release().is_none_or(|it| self.has_run(role, &it))
+    }
+
+    fn has_run(&self, role: &RoleName, entry: &String) -> bool {
+        self.migrated.get(role).is_some_and(|done| done.contains(entry))
     }
 
     /// Whether the role's next new instance must run the migration. A rollback never runs one.
@@ -20,6 +25,36 @@ impl SystemModel {
         let wanted =
             target.blueprint.roles.get(role).filter(|_| target.purpose != Purpose::Rollback);
         wanted.is_some_and(|it| !self.has_migrated(role, &it.build))
+    }
+
+    /// The `before` jobs that have not run for the target's release. A rollback runs none.
+    pub fn due_jobs<'a>(&self, target: &'a Target) -> Vec<(&'a String, &'a Job)> {
+        let is_due = |(name, job): &(&String, &Job)| {
+            !job.before.is_empty()
+                && target.purpose != Purpose::Rollback
+                && !target.instances_of(&job.role).is_empty()
+                && !self.has_run(&job.role, &job_entry(name, &target.blueprint.release_for(job)))
+        };
+        target.blueprint.jobs.iter().filter(is_due).collect()
+    }
+
+    /// The roles with data that a migration or a `before` job of the target could change.
+    pub fn roles_at_risk<'a>(&self, target: &'a Target) -> BTreeSet<&'a RoleName> {
+        let jobs = self.due_jobs(target).into_iter().map(|it| &it.1.role);
+        let mut reached =
+            target.blueprint.with_imports(jobs.chain(self.migrating(target)), |_| true);
+        reached.retain(|role| {
+            target.blueprint.can_back_up(role)
+                && self.instances.values().any(|it| it.placement.role == **role && it.has_served)
+        });
+        reached
+    }
+
+    fn migrating<'a>(&self, target: &'a Target) -> Vec<&'a RoleName> {
+        let has_new_instance =
+            |role: &RoleName| target.instances_of(role).iter().any(|it| !self.has_served(&it.id));
+        let roles = target.blueprint.roles.keys();
+        roles.filter(|it| self.needs_migration(target, it) && has_new_instance(it)).collect()
     }
 
     /// For each role, the other roles whose migration must finish before its new instances start. A
@@ -30,12 +65,7 @@ impl SystemModel {
         &self,
         target: &'a Target,
     ) -> BTreeMap<&'a RoleName, Vec<&'a RoleName>> {
-        let roles = &target.blueprint.roles;
-        let has_new_instance =
-            |role: &RoleName| target.instances_of(role).iter().any(|it| !self.has_served(&it.id));
-        let migrates =
-            |role: &&RoleName| self.needs_migration(target, role) && has_new_instance(role);
-        let migrating: Vec<_> = roles.keys().filter(migrates).collect();
+        let (roles, migrating) = (&target.blueprint.roles, self.migrating(target));
         if migrating.is_empty() {
             return BTreeMap::new();
         }
@@ -62,9 +92,19 @@ impl SystemModel {
     }
 
     pub(super) fn record_migration(&mut self, role: &RoleName, build: &Build) -> Option<Key> {
-        let release = build.release().filter(|_| !self.has_migrated(role, build))?;
+        self.record_run(role, build.release()?)
+    }
+
+    pub(super) fn record_job(&mut self, role: &RoleName, name: &str, release: &str) -> Option<Key> {
+        self.record_run(role, job_entry(name, release))
+    }
+
+    fn record_run(&mut self, role: &RoleName, entry: String) -> Option<Key> {
+        if self.has_run(role, &entry) {
+            return None;
+        }
         let done = self.migrated.entry(role.clone()).or_default();
-        done.push(release);
+        done.push(entry);
         done.drain(..done.len().saturating_sub(KEPT_RELEASES));
         Some(Key::Migrated(role.clone()))
     }
@@ -78,6 +118,15 @@ impl SystemModel {
         for (name, role) in target.blueprint.roles.iter().filter(|it| is_skipped(it.0)) {
             touched.extend(self.record_migration(name, &role.build));
         }
+        let jobs = target.blueprint.jobs.iter();
+        for (name, job) in jobs.filter(|(_, it)| !it.before.is_empty() && is_skipped(&it.role)) {
+            touched.extend(self.record_job(&job.role, name, &target.blueprint.release_for(job)));
+        }
         touched
     }
+}
+
+/// A job's entry in its role's list of releases.
+fn job_entry(name: &str, release: &str) -> String {
+    format!("job:{name}:{release}")
 }

@@ -10,6 +10,7 @@ mod outputs;
 mod refusal;
 mod rename;
 mod restart;
+mod restore;
 mod secret_swap;
 mod transition;
 mod view;
@@ -29,6 +30,8 @@ pub use observed::Observed;
 pub use outputs::{Output, Outputs};
 pub use refusal::Refusal;
 pub(crate) use restart::needs_restart;
+pub use restore::RestoreProgress;
+pub(crate) use restore::RestoreStage;
 pub use transition::Key;
 pub use view::View;
 pub use volume::Volume;
@@ -53,7 +56,7 @@ pub struct SystemModel {
     pub floating_ips: BTreeMap<Ipv4Addr, FloatingIp>,
     /// The SSH host key that each machine showed at the first login, unless it was known earlier.
     pub host_keys: BTreeMap<InstanceId, String>,
-    /// For each role, the releases whose `before_rollout` has run.
+    /// For each role, the releases for which its `before_rollout` and its `before` jobs have run.
     pub migrated: BTreeMap<RoleName, Vec<String>>,
     pub builds: BTreeMap<Digest, Arc<Build>>,
     pub role_configs: BTreeMap<Digest, Arc<RoleConfig>>,

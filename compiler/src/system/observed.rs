@@ -18,6 +18,8 @@ pub struct Observed {
     pub positions: BTreeMap<InstanceId, i128>,
     /// The roles whose certificates are due for renewal.
     pub expiring: BTreeSet<RoleName>,
+    /// Whether there is a repository for backups.
+    pub takes_backups: bool,
 }
 
 impl Observed {
@@ -27,5 +29,6 @@ impl Observed {
         failed: BTreeMap::new(),
         positions: BTreeMap::new(),
         expiring: BTreeSet::new(),
+        takes_backups: false,
     };
 }

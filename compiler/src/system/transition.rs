@@ -6,9 +6,9 @@ use std::net::Ipv4Addr;
 
 use foldhash::HashSet;
 
-use super::{InFlight, Instance, MonitoredMembers, Phase, SystemModel};
+use super::{InFlight, Instance, MonitoredMembers, Phase, RestoreProgress, SystemModel};
 use crate::name::{Digest, InstanceId, RoleName, SiteName, VolumeId};
-use crate::plan::{Action, Operation, Plan};
+use crate::plan::{Action, Operation, Plan, Step};
 use crate::target::Target;
 
 /// Identifies a record of the model, which a store can write or delete separately.
@@ -69,6 +69,7 @@ impl SystemModel {
             }
         }
         touched.extend(self.adopt_migrations(target));
+        touched.extend(self.adopt_restores(target));
         for placement in &target.temporary_replicas {
             let temporary = || Instance { leaving: true, ..Instance::planned(placement.clone()) };
             self.instances.entry(placement.id.clone()).or_insert_with(temporary);
@@ -112,6 +113,9 @@ impl SystemModel {
                         self.edit(id, |it| {
                             it.last_sent = digest.map(|value| InFlight { value, settled: false })
                         });
+                    }
+                    Operation::Restore { replicas: Some(role), .. } => {
+                        touched.extend(self.mark_diverged(role))
                     }
                     Operation::Promote => touched
                         .extend(self.edit_replica(id, |it| it.promoted_to = Some(id.clone()))),
@@ -162,6 +166,12 @@ impl SystemModel {
                 if let (Operation::Migrate, Some(it)) = (operation, self.instances.get(id)) {
                     let (role, build) = (it.placement.role.clone(), self.build_of(it).clone());
                     touched.extend(self.record_migration(&role, &build));
+                }
+                if let (Operation::Job { name, release }, Some(it)) =
+                    (operation, self.instances.get(id))
+                {
+                    let role = it.placement.role.clone();
+                    touched.extend(self.record_job(&role, name, release));
                 }
                 if *operation == Operation::Promote {
                     touched.extend(self.edit_replica(id, forget_data));
@@ -225,6 +235,19 @@ impl SystemModel {
         touched
     }
 
+    /// Records that all these steps have succeeded, for planning or verifying what follows them.
+    pub(crate) fn apply(&mut self, steps: &[Step]) {
+        for step in steps {
+            self.begin(&step.action);
+            self.finish(&step.action);
+        }
+        // Which members an observer was sent then depends on the order in which the steps ran.
+        if steps.iter().any(|it| matches!(it.action.kind(), "destroy" | "release")) {
+            let sent = self.instances.values_mut().filter_map(|it| it.last_sent.as_mut());
+            sent.for_each(|it| it.settled = false);
+        }
+    }
+
     /// The model that results if every step of `plan` succeeds.
     pub fn after(&self, target: &Target, plan: &Plan) -> SystemModel {
         let mut model = self.clone();
@@ -256,6 +279,9 @@ fn begin_operation(instance: &mut Instance, operation: &Operation) {
         | Operation::CatchUp
         | Operation::Resign
         | Operation::Migrate
+        | Operation::Job { .. }
+        | Operation::Backup
+        | Operation::Restore { .. }
         | Operation::Observe => {}
         Operation::Demote | Operation::Fence => instance.is_demoted = true,
         Operation::Expose { address } | Operation::Unexpose { address } => {
@@ -283,6 +309,12 @@ fn finish_operation(instance: &mut Instance, operation: &Operation) {
         }
         Operation::Unexpose { .. } => instance.exposure = None,
         Operation::Detach => instance.is_detached = true,
+        Operation::Backup => {
+            instance.restore = instance.restore.and(Some(RestoreProgress::BackedUp))
+        }
+        Operation::Restore { restarts, .. } => {
+            (instance.restore, instance.awaits_restart) = (None, *restarts)
+        }
         Operation::Configure { .. } | Operation::Observe => {
             instance.last_sent.iter_mut().for_each(|it| it.settled = true)
         }

@@ -44,6 +44,11 @@ impl Gates {
         self.0.get(&step).map_or(&[], Vec::as_slice)
     }
 
+    /// Adds the gates of a part of the plan that begins at the step `first`.
+    pub(super) fn add_all(&mut self, part: Gates, first: StepId) {
+        self.0.extend(part.0.into_iter().map(|(step, gates)| (first + step, gates)));
+    }
+
     pub(super) fn add(&mut self, step: StepId, gate: Gate) {
         self.0.entry(step).or_default().push(gate);
     }

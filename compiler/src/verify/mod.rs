@@ -14,9 +14,11 @@ mod data;
 mod gates;
 mod hosts;
 mod imports;
+mod jobs;
 mod list_update;
 mod order;
 mod restarts;
+mod restore;
 mod sequence;
 mod timeline;
 
@@ -70,6 +72,9 @@ pub fn verify(model: &SystemModel, target: &Target, plan: &Plan) -> Result<(), V
 
 /// Verifies a plan, and returns the gates: the health checks that the proof relies on.
 pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates, Violation> {
+    if !target.restores.is_empty() {
+        return restore::prove_in_stages(model, target, plan, prove);
+    }
     let model = model.for_planning(target);
     let order = order::Order::new(plan)?;
     let timeline = timeline::Timeline::read(&model, target, plan, &order)?;
@@ -85,6 +90,8 @@ pub fn prove(model: &SystemModel, target: &Target, plan: &Plan) -> Result<Gates,
     credentials::check(&timeline, &imports)?;
     restarts::check(&timeline)?;
     sequence::check_awaited_migrations(&timeline)?;
+    jobs::check_jobs(&timeline)?;
+    jobs::check_backups(&timeline)?;
     sequence::check_observers(plan)?;
     access::check_addresses(&timeline)?;
     access::check_networks(&timeline)?;

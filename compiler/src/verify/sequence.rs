@@ -69,15 +69,10 @@ pub(super) fn check_migration(timeline: &Timeline, name: &RoleName) -> Result<()
     })
 }
 
-/// No new instance starts before the other roles' migrations that it waits for. It may be
-/// configured before them only if it runs a migration of its own.
+/// No new instance starts before the other roles' migrations that it waits for.
 pub(super) fn check_awaited_migrations(timeline: &Timeline) -> Result<(), Violation> {
     for (name, others) in timeline.model.awaited_migrations(timeline.target) {
-        let firsts = new_members(timeline, name).filter_map(|life| match life.migration {
-            Some(_) => life.start,
-            None => life.uses.iter().find_map(|it| it.interval.from),
-        });
-        let firsts: Vec<_> = firsts.collect();
+        let firsts: Vec<_> = new_members(timeline, name).filter_map(Lifecycle::first_use).collect();
         for other in others {
             let mut migrations = timeline.lives_of(other).filter_map(|it| it.migration);
             let is_first =
@@ -90,7 +85,10 @@ pub(super) fn check_awaited_migrations(timeline: &Timeline) -> Result<(), Violat
     Ok(())
 }
 
-fn new_members<'a>(of: &'a Timeline, role: &RoleName) -> impl Iterator<Item = &'a Lifecycle<'a>> {
+pub(super) fn new_members<'a>(
+    of: &'a Timeline,
+    role: &RoleName,
+) -> impl Iterator<Item = &'a Lifecycle<'a>> {
     of.lives_of(role).filter(|it| it.stays && !of.model.has_served(&it.placement.id))
 }
 

@@ -48,6 +48,9 @@ pub(super) struct Lifecycle<'a> {
     pub destroy: Option<StepId>,
     pub demote: Option<StepId>,
     pub migration: Option<StepId>,
+    /// The name, the release and the step of each job that runs on the instance.
+    pub jobs: Vec<(&'a str, &'a str, StepId)>,
+    pub backup: Option<StepId>,
     /// Whether this replica is promoted, either by `promotion` or by an earlier plan.
     pub is_promoted: bool,
     pub promotion: Option<StepId>,
@@ -250,11 +253,22 @@ impl<'a> Lifecycle<'a> {
             destroy: None,
             demote: None,
             migration: None,
+            jobs: Vec::new(),
+            backup: None,
             is_promoted: before.is_some_and(|it| it.promoted_to.is_some()),
             promotion: None,
             listed: Vec::new(),
             phase,
             last: None,
+        }
+    }
+
+    /// The step from which a new instance may serve. Configuring can start a service, so that is its
+    /// first configure step, unless the instance must be configured to run a migration or a job.
+    pub fn first_use(&self) -> Option<StepId> {
+        match self.migration.is_some() || !self.jobs.is_empty() {
+            true => self.start,
+            false => self.uses.iter().find_map(|it| it.interval.from),
         }
     }
 
@@ -291,6 +305,14 @@ impl<'a> Lifecycle<'a> {
             (Operation::Migrate, Configuring) => {
                 self.migration = Some(step);
                 Configuring
+            }
+            (Operation::Job { name, release }, Configuring | Ready) => {
+                self.jobs.push((name, release, step));
+                self.phase
+            }
+            (Operation::Backup, Stopped) => {
+                self.backup = Some(step);
+                Stopped
             }
             (Operation::Fence, Ready) => return false,
             (Operation::Demote | Operation::Fence, phase) => {

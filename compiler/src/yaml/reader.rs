@@ -42,6 +42,12 @@ impl<'a> Fields<'a> {
     pub fn has_errors(&self) -> bool {
         self.has_errors
     }
+
+    /// Returns the same fields, less those that the caller reads itself.
+    pub fn without(&self, keys: &[&str]) -> Self {
+        let kept = self.entries.iter().filter(|it| !keys.contains(&it.key));
+        Self { entries: kept.cloned().collect(), has_errors: self.has_errors }
+    }
 }
 
 impl<'a> Reader<'a> {

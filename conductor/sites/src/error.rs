@@ -44,6 +44,10 @@ impl Error {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SharedError {
+    #[error("this site can read a volume only through an instance")]
+    VolumeUnreadable,
+    #[error("the files of the volume {0} could not be read")]
+    VolumeNotRead(VolumeId),
     #[error("{0} exists already. Move it, or choose another folder")]
     FileExists(PathBuf),
     #[error("the archive's entry {0} leads outside its folder")]

@@ -17,7 +17,7 @@ use ipnet::Ipv4Net;
 use crate::error::{Result, SharedError};
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::settings::Site;
-use crate::transport::Transport;
+use crate::transport::{Output, Transport};
 
 /// A cloud's API or sshd would throttle more concurrent steps than this.
 pub const DEFAULT_PARALLELISM: usize = 16;
@@ -183,6 +183,16 @@ pub trait Provider: Send + Sync {
     /// instance, which is safe where no one else can take its address.
     async fn detach_volumes(&self, placement: &Placement) -> Result<()> {
         self.destroy_instance(placement).await
+    }
+
+    /// Writes the files of a volume that no instance uses, as a tar archive.
+    async fn read_volume(
+        &self,
+        _: &VolumeId,
+        _host: Option<Ipv4Addr>,
+        _: Output<'_>,
+    ) -> Result<()> {
+        Err(SharedError::VolumeUnreadable.into())
     }
 
     /// At a `static` site, `host` is the machine that holds the volume.

@@ -64,11 +64,16 @@ pub struct Command {
     pub hook: Option<&'static str>,
 }
 
+pub type Output<'a> = &'a mut (dyn AsyncWrite + Send + Unpin);
+
 pub struct Streams<'a> {
     pub input: &'a mut (dyn AsyncRead + Send + Unpin),
-    pub output: &'a mut (dyn AsyncWrite + Send + Unpin),
-    pub errors: &'a mut (dyn AsyncWrite + Send + Unpin),
+    pub output: Output<'a>,
+    pub errors: Output<'a>,
 }
+
+/// The size of a pipe's buffer. Smaller reads would slow a backup down.
+pub(crate) const BUFFER_BYTES: usize = 64 << 10;
 
 impl Command {
     pub fn new(arguments: &[&str]) -> Self {

@@ -10,6 +10,34 @@ use crate::event::StepFailure;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ChangeError {
+    #[error("this change needs a backup first, and {0}. To continue without one, add --force")]
+    NotBackedUpFirst(crate::Cause),
+    #[error("{0}")]
+    BackupFailed(crate::Cause),
+    #[error(
+        "{volume} was not deleted, because its backup failed: {why}. To delete it without one, add --no-backup"
+    )]
+    NotBackedUpBeforePurge { volume: String, why: String },
+    #[error(
+        "`{role}` has no data that ancor can back up. Give it `volumes`, or `backup` and `restore` hooks"
+    )]
+    NothingToBackUp { role: RoleName },
+    #[error("`{role}` holds replicas. Back up `{master}`, whose backups are taken from a replica")]
+    BackupOfReplica { role: RoleName, master: RoleName },
+    #[error("two of these backups are of `{role}`. Choose one")]
+    SeveralBackups { role: RoleName },
+    #[error("name at least one backup")]
+    NoBackups,
+    #[error(
+        "nothing is deployed in `{environment}`, and the backup is of `{source_environment}`. Deploy a spec \
+         there first, or restore with `-e {source_environment}`"
+    )]
+    RestoreIntoNothing { environment: String, source_environment: String },
+    #[error(
+        "the repository has no spec of `{environment}` that this key opens. Deploy the spec with \
+         `ancor up`, and then restore the backup"
+    )]
+    NoSpecInBackups { environment: String },
     // The request does not fit the environment.
     #[error(
         "the Puppet code has eyaml values that are new to `{role}`, and only Puppet can tell which \
@@ -238,6 +266,7 @@ impl From<ChangeError> for Error {
             ChangeError::SecretNeedsScope { .. } => Error::Forbidden,
             ChangeError::RolledBack(_) | ChangeError::EndedUnhealthy { .. } => Error::Unhealthy,
             ChangeError::SiteUnreachable { .. }
+            | ChangeError::BackupFailed(_)
             | ChangeError::NotAtSite { .. }
             | ChangeError::RepairIncomplete { .. } => Error::Site,
             _ => Error::Refused,

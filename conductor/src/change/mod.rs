@@ -9,11 +9,14 @@
 //! 6. `records` stores the change as committed. A change that fails stays active and can be
 //!    resumed, unless `automatic_rollback` undoes it.
 //!
+//! `backups` opens the repository for a change, and takes the backups that must precede it.
+//!
 //! Meanwhile, `withdrawal` takes failed instances out of member lists, and `takeover` resumes a
 //! change whose server has died. `manual_repair` runs several changes in a row, and `hosts` runs
 //! changes in several environments. `environments` and `volumes` hold the operations that need no plan.
 
 mod automatic_rollback;
+mod backups;
 mod channel_secrets;
 mod environments;
 mod error;
@@ -39,7 +42,7 @@ pub use environments::{add_environment, protect};
 pub use error::{ChangeError, StaleReason};
 pub(crate) use manual_repair::MAX_ROUNDS;
 pub use request::{Edit, Request, SecretSelection, StageOptions};
-pub(crate) use request::{Trigger, edit::check_sites};
+pub(crate) use request::{Trigger, check_backup_role, edit::check_sites, restore::Deployment};
 pub(crate) use retry::Retries;
 pub use show_plan::{StoredPlan, show_plan};
 pub use stage::stage;

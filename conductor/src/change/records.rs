@@ -12,7 +12,7 @@ use ancor_store::{Lease, Write};
 use super::{Change, ChangeError, channel_secrets, pipeline, request, rotated_secrets};
 use crate::Result;
 use crate::runtime::configurer::AGENT_VERSION;
-use crate::state::environment::{ACTIVE, COMMITTED, PENDING, RUN, TASK, Tombstone};
+use crate::state::environment::{ACTIVE, COMMITTED, PENDING, RUN, SECRET, TASK, Tombstone};
 use crate::state::key_record::hold_for_first_write;
 use crate::state::record::{FILES, put_files};
 use crate::state::trace::{self, Head};
@@ -92,6 +92,12 @@ impl Change<'_> {
             put_only(ACTIVE, &self.revision)?,
             put(RUN, String::new(), environment.run.as_ref())?,
         ];
+        // An environment that a restore creates has the secrets of the backup's environment.
+        if self.revision.target.purpose == Purpose::Restore && environment.committed.is_none() {
+            for (reference, sealed) in environment.secrets.iter() {
+                batch.push(put(SECRET, reference.clone(), Some(sealed))?);
+            }
+        }
         batch.extend(channels.into_iter().chain(before));
         batch.extend(secrets::keep_all_for_redaction(environment)?);
         let lifetime = self.context.config.certificate_lifetime;

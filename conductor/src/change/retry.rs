@@ -7,6 +7,7 @@ use ancor_compiler::name::InstanceId;
 use ancor_compiler::plan::{Action, Operation, Plan, Reason, Step};
 use ancor_compiler::policy::Remedy;
 use ancor_compiler::system::SystemModel;
+use ancor_compiler::target::Purpose;
 use ancor_store::Lease;
 
 use super::pipeline::{self, Planned, Proposal, shows};
@@ -80,7 +81,7 @@ impl Retries {
             let is_rollout = step.reason == Reason::Replace;
             let is_discarded = match operation {
                 _ if instance.has_served || instance.leaving => return None,
-                _ if *operation == Operation::Migrate => return None,
+                Operation::Migrate | Operation::Job { .. } => return None,
                 // A promoted replica has the only copy of the data, so it is never replaced.
                 _ if instance.placement.promoted_from.is_some() => false,
                 Operation::Create => true,
@@ -144,7 +145,9 @@ impl Change<'_> {
             false => controls.retries > 0,
         };
         let has_rollout_failed = outcome.unhealthy.keys().any(|id| self.runs_new_version(id));
-        if !is_allowed || controls.is_halted() || has_rollout_failed {
+        // A repair could replace a restored instance with an empty one.
+        let is_restore = self.revision.target.purpose == Purpose::Restore;
+        if !is_allowed || is_restore || controls.is_halted() || has_rollout_failed {
             return None;
         }
         let model = &self.environment.model;

@@ -17,6 +17,7 @@ use super::retry::CONTINUES;
 use super::{Change, ChangeError, Retries};
 use crate::event::Event;
 use crate::executor::{self, Controls, Effects, MAX_WITHDRAWAL_DELAY, Outcome, Withdrawal};
+use crate::runtime::backups::StepBackups;
 use crate::runtime::{agents, inspector, sites};
 use crate::state::environment::PENDING;
 use crate::state::{Checks, Context, Environment, Redactor, Vault, history, notes, secrets};
@@ -60,6 +61,8 @@ impl Change<'_> {
             provider.respawn().await;
         }
         let outcome = self.run_to_end(lease, controls).await;
+        // A rollback may follow, and need the repository.
+        self.backups = None;
         if outcome.is_ok() && self.revision.target.purpose != Purpose::Teardown {
             self.upgrade_agents(controls).await?;
         }
@@ -180,6 +183,7 @@ impl Change<'_> {
         let mut batch = self.forget_released()?;
         batch.extend(self.commit_writes(asked_for).await?);
         store.write(lease, batch).await?;
+        self.finish_backups(controls).await?;
         self.fail_if_down(&unhealthy)
     }
 
@@ -207,7 +211,8 @@ impl Change<'_> {
             }
             preparing.await
         };
-        let ((), mut withdrawn) = self.withdrawing_during(lease, controls, preparing).await?;
+        let (backups, mut withdrawn) = self.withdrawing_during(lease, controls, preparing).await?;
+        (self.backups, self.backups_first) = (backups, Vec::new());
         self.reload_after(&withdrawn).await?;
         if !has_begun {
             self.begin(lease).await?;
@@ -233,6 +238,9 @@ impl Change<'_> {
             images.extend(provider.images().await);
         }
         let Self { context, environment, connections, revision, vault, plan, .. } = self;
+        if let Some(backups) = &self.backups {
+            backups.expect(environment, &revision.target, self.backup_reason()).await;
+        }
         let effects =
             build_effects(context, environment, &revision.target, &connections.providers, vault);
         Ok(Effects {
@@ -241,11 +249,13 @@ impl Change<'_> {
             promotion_candidates: plan.observed().positions.keys().cloned().collect(),
             aborts_ready_checks: revision.cause.is_some(),
             is_reviewed: self.is_reviewed,
+            backups: self.backups.clone(),
             ..effects.await?
         })
     }
 
-    async fn prepare(&self, controls: &Controls<'_>) -> Result<()> {
+    /// Prepares the sites and the backups.
+    async fn prepare(&self, controls: &Controls<'_>) -> Result<Option<Arc<StepBackups>>> {
         let mut halt = controls.halt.clone();
         let report = &|text: &str| progress(controls, text);
         let roles = &self.revision.target.blueprint.roles;
@@ -265,7 +275,11 @@ impl Change<'_> {
                 }
             }
         }
-        Ok(())
+        tokio::select! {
+            biased;
+            backups = Box::pin(self.prepare_backups(controls)) => backups,
+            Ok(_) = halt.wait_for(|halt| *halt) => Err(ChangeError::HaltedBeforeFirstStep.into()),
+        }
     }
 
     /// Starts the machines of the failed instances that the plan repairs. Errors are ignored here,
@@ -316,6 +330,7 @@ pub(super) async fn build_effects(
         force: false,
         aborts_ready_checks: false,
         is_reviewed: false,
+        backups: None,
     })
 }
 

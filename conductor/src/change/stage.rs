@@ -1,5 +1,6 @@
 //! Turns a request into a `Change`: takes the environment's lease, and plans the request.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ancor_compiler::lower::Intent;
@@ -10,7 +11,8 @@ use ancor_store::Lease;
 use super::pipeline::{self, Planned, Proposal};
 use super::preview::preview_proposal;
 use super::{
-    Change, Request, StageOptions, Trigger, channel_secrets, manual_repair, request, withdrawal,
+    Change, Request, StageOptions, Trigger, backups, channel_secrets, manual_repair, request,
+    withdrawal,
 };
 use crate::executor::Controls;
 use crate::state::environment::check_name;
@@ -42,7 +44,9 @@ pub(crate) async fn stage_trigger<'c>(
     let lease = match trigger {
         _ if options.dry_run => None,
         // The supervisor never halts other work to get the lease.
-        Trigger::FromSupervisor(_) => Some(context.store.lease(name).await?),
+        Trigger::FromSupervisor(_) | Trigger::ScheduledBackup(_) => {
+            Some(context.store.lease(name).await?)
+        }
         _ if options.plan_only => Some(context.store.lease(name).await?),
         _ => Some(lease_for_user(context, name).await?),
     };
@@ -129,9 +133,10 @@ pub(crate) async fn stage_leased<'c>(
 ) -> Result<Change<'c>> {
     kinds::refuse_unknown_kinds(context, name).await?;
     let mut environment = match (context.environment(name).await, &trigger) {
-        (Err(Error::NotFound { .. }), Trigger::Requested(Request::Spec(_))) => {
-            Environment::new(name)?
-        }
+        (
+            Err(Error::NotFound { .. }),
+            Trigger::Requested(Request::Spec(_) | Request::Restore { .. }),
+        ) => Environment::new(name)?,
         (Err(Error::NotFound { .. }), Trigger::Requested(Request::Planned(file)))
             if file.header.revision == 0 =>
         {
@@ -153,8 +158,12 @@ pub(crate) async fn stage_leased<'c>(
             request::propose(context, &environment, request, options, lease).await?
         }
         Trigger::FromSupervisor(decided) => Proposal::ordered(&environment, decided)?,
+        Trigger::ScheduledBackup(role) => {
+            request::propose_scheduled_backup(context, &environment, role)?
+        }
         Trigger::Proposed(proposal) => *proposal,
     };
+    Arc::make_mut(&mut environment.secrets).append(&mut proposal.secrets);
     proposal.waivers = std::mem::take(&mut proposal.waivers).union(&options.waivers);
     if options.no_refresh {
         proposal.checks.get_or_insert_with(Checks::new);
@@ -179,6 +188,15 @@ pub(crate) async fn stage_leased<'c>(
     let Proposal { site, spec_source, intent, cause, restore_secrets, .. } = proposal;
     let (is_reviewed, waivers) = (proposal.reviewed.is_some(), plan.waivers.clone());
     plan.add_notes(proposal.notes);
+    let is_healthy = |role: &_| {
+        let mut members =
+            environment.model.instances.values().filter(|it| it.placement.role == *role);
+        members.all(|it| live.is_healthy(it))
+    };
+    let (backups_first, on_backups) =
+        backups::choose(context, &environment, &target, &plan, is_healthy);
+    let is_new = |it: &String| !plan.notes.contains(it);
+    plan.add_notes(Vec::from_iter(on_backups.into_iter().filter(is_new)));
     // A stored plan has these already.
     if !is_reviewed {
         plan.set_catalogs(catalogs);
@@ -221,5 +239,7 @@ pub(crate) async fn stage_leased<'c>(
         supersedes_pending,
         is_accepted: false,
         manual_repair: None,
+        backups_first,
+        backups: None,
     })
 }

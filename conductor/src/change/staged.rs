@@ -13,11 +13,13 @@ use ancor_store::Lease;
 use jiff::Timestamp;
 
 use super::ChangeError;
+use super::backups::BackupFirst;
 use super::manual_repair::ManualRepair;
 use super::pipeline::{Connections, Repairs};
 use crate::Result;
 use crate::executor::VerifiedPlan;
 use crate::plan_report::PlanReport;
+use crate::runtime::backups::StepBackups;
 use crate::state::environment::PENDING;
 use crate::state::key_record::hold_for_first_write;
 use crate::state::plan_file::FORMAT;
@@ -50,6 +52,10 @@ pub struct Change<'a> {
     pub(super) manual_repair: Option<ManualRepair>,
     /// Taken when the trace is opened. `None` if the change continues an unfinished change's trace.
     pub(super) traced_intent: Option<TracedIntent>,
+    /// The roles to back up before the first step. Emptied once that is done.
+    pub(super) backups_first: Vec<BackupFirst>,
+    /// Holds the repository while a plan with backup or restore steps runs.
+    pub(super) backups: Option<Arc<StepBackups>>,
 }
 
 impl Change<'_> {

@@ -2,17 +2,27 @@
 
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::system::{Key, Phase};
+use ancor_sites::provider::Provider;
 use ancor_store::Write;
 use futures_util::future::try_join_all;
+use tokio::process::ChildStdin;
 
 use super::ChangeError;
 use crate::query::{VolumeRow, volume_rows};
+use crate::runtime::backups::describe;
+use crate::runtime::repository::{Access, Backup, BackupReason, Repository};
 use crate::runtime::sites;
 use crate::state::environment::check_name;
-use crate::state::{Context, ProtectedAction, kinds};
+use crate::state::{Context, Environment, ProtectedAction, backup, kinds};
 use crate::{Error, Result};
 
-pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result<VolumeRow> {
+/// With `backs_up`, a volume that has data is backed up first, if there is a repository.
+pub async fn purge_volume(
+    context: &Context,
+    name: &str,
+    volume: &str,
+    backs_up: bool,
+) -> Result<VolumeRow> {
     check_name(name)?;
     let lease = context.store.lease(name).await?;
     kinds::refuse_unknown_kinds(context, name).await?;
@@ -27,6 +37,14 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
     }
     let host = environment.model.volumes[&row.name].host;
     let provider = sites::connect_provider(context, &environment, &row.site).await?;
+    if backs_up && context.config.backups.is_some() && environment.model.volumes[&row.name].has_data
+    {
+        let saved = Box::pin(back_up(context, &environment, &*provider, &row.name)).await;
+        saved.map_err(|it| ChangeError::NotBackedUpBeforePurge {
+            volume: volume.into(),
+            why: describe(&it),
+        })?;
+    }
     provider.remove_volume(&row.name, host).await?;
 
     environment.model.volumes.remove(volume);
@@ -38,6 +56,25 @@ pub async fn purge_volume(context: &Context, name: &str, volume: &str) -> Result
         false => vec![header, environment.write_record(&key)?],
     };
     Ok(context.store.write(&lease, batch).await.map(|()| row)?)
+}
+
+async fn back_up(
+    context: &Context,
+    environment: &Environment,
+    provider: &dyn Provider,
+    id: &VolumeId,
+) -> Result<()> {
+    let (volume, repository) =
+        (&environment.model.volumes[id], Repository::open(context, Access::Write, &|_| {}).await?);
+    // The volume of a replica can be restored into its master.
+    let master = environment.latest().and_then(|it| it.target.blueprint.master_of(&volume.role));
+    let mut backup =
+        Backup::begin(environment, master.unwrap_or(&volume.role), BackupReason::Purge);
+    let read =
+        async |output: &mut ChildStdin| Ok(provider.read_volume(id, volume.host, output).await?);
+    let saved = repository.add_archive(&backup, read).await?;
+    backup.add(volume.index, Some(&volume.key), saved);
+    repository.complete(backup, &backup::export(context).await?.to_text()).await.map(drop)
 }
 
 /// Destroys the instances, volumes and networks of a scratch environment, without running hooks.

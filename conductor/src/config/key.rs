@@ -53,6 +53,12 @@ impl Key {
         Digest::of_parts([b"fingerprint".as_slice(), &self.bytes])
     }
 
+    /// The password of the repository for backups. The manual shows how to derive it in a shell.
+    pub(crate) fn repository_password(&self) -> String {
+        let hex = |bytes: &[u8]| String::from_iter(bytes.iter().map(|it| format!("{it:02x}")));
+        hex(digest(&SHA256, format!("restic:{}", hex(&self.bytes)).as_bytes()).as_ref())
+    }
+
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let text = std::fs::read(path).map_err(Error::io("read the key for secrets in", path))?;
         Self::new(&text, &path.to_string_lossy())

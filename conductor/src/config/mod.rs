@@ -1,5 +1,7 @@
-//! Reads `ancor.yaml`, which configures the sites, the store, the supervisor and notifications.
+//! Reads `ancor.yaml`, which configures the sites, the store, the supervisor, notifications and
+//! backups.
 
+mod backups;
 mod key;
 mod notify;
 mod supervisor;
@@ -14,14 +16,24 @@ use ancor_sites::settings::Site;
 
 use crate::source::confidential;
 use crate::{Error, Result};
+pub use backups::BackupConfig;
 pub use key::Key;
 pub(crate) use key::SEALED;
 pub use notify::{Mail, Recipient, Route, Tls};
 pub(crate) use notify::{Topic, is_loopback};
 pub use supervisor::SupervisorConfig;
 
-const KEYS: &[&str] =
-    &["default_site", "sites", "store", "lease", "secrets", "supervisor", "notify", "domains"];
+const KEYS: &[&str] = &[
+    "default_site",
+    "sites",
+    "store",
+    "lease",
+    "secrets",
+    "supervisor",
+    "notify",
+    "domains",
+    "backups",
+];
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -38,6 +50,7 @@ pub struct Config {
     pub notify: Vec<Recipient>,
     /// The certname `NAME.DOMAIN` also identifies the instance `NAME`, for each of these domains.
     pub domains: Vec<String>,
+    pub backups: Option<BackupConfig>,
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +80,7 @@ impl Default for Config {
             supervisor: SupervisorConfig::default(),
             notify: Vec::new(),
             domains: Vec::new(),
+            backups: None,
         }
     }
 }
@@ -167,6 +181,8 @@ impl Config {
         for item in fields.get("domains").map(|it| reader.items(it)).unwrap_or_default() {
             config.domains.extend(read_domain(&mut reader, &item));
         }
+        config.backups =
+            fields.get("backups").and_then(|it| backups::read(&mut reader, it, folder));
         if reader.has_errors() { Err(Error::Invalid(reader.finish())) } else { Ok(config) }
     }
 

@@ -56,6 +56,11 @@ impl<'a> Core<'a> {
 
     /// Whether the step can fail without failing its instance or blocking later steps.
     pub fn may_fail(&self, id: StepId) -> bool {
-        matches!(self.plan.steps[id].action, Action::Instance { operation: Operation::Observe, .. })
+        match self.plan.steps[id].action {
+            Action::Instance { operation: Operation::Observe, .. } => true,
+            // The instance must start again. Only a restore cannot go on without its backup.
+            Action::Instance { operation: Operation::Backup, .. } => self.plan.stages.is_empty(),
+            _ => false,
+        }
     }
 }

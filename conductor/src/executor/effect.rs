@@ -22,6 +22,7 @@ use super::core::Found;
 use super::report::{ReportWait, is_external};
 use super::work::Work;
 use crate::Result;
+use crate::runtime::backups::StepBackups;
 use crate::runtime::checker::Checker;
 use crate::runtime::configurer::{CertificateTerms, Failover, Lifecycle, failover_build};
 use crate::runtime::master::MasterConnection;
@@ -52,9 +53,11 @@ pub(crate) struct Effects {
     pub aborts_ready_checks: bool,
     /// Whether the plan was stored, and must do no more than it showed.
     pub is_reviewed: bool,
+    /// Set if the plan has backup or restore steps.
+    pub backups: Option<Arc<StepBackups>>,
 }
 
-type Effect<T = Found> = BoxFuture<'static, Result<T>>;
+pub(super) type Effect<T = Found> = BoxFuture<'static, Result<T>>;
 
 impl Effects {
     /// Returns the effect of a step that has begun in the model. The future owns all that it needs.
@@ -84,6 +87,13 @@ impl Effects {
                 let wait = ReportWait::of(&self.store, environment, &model.instances[&id]);
                 wait.map_or(ok(()).boxed(), |it| it.run().boxed())
             }
+            Action::Instance { id, operation: Operation::Job { name, release } } => {
+                self.job(environment, &id, name, release, step.reason)
+            }
+            Action::Instance {
+                id,
+                operation: operation @ (Operation::Backup | Operation::Restore { .. }),
+            } => self.transfer(environment, &id, operation, step.reason),
             Action::Instance { id, operation } => {
                 return match self.work(environment, &id, &operation, step.reason) {
                     Ok(Some(work)) => work.run(operation).boxed(),
@@ -99,7 +109,7 @@ impl Effects {
         provider.ok_or_else(|| StepError::NotConnected(site.clone()).into())
     }
 
-    fn members_of<'a>(
+    pub(super) fn members_of<'a>(
         &'a self,
         model: &'a SystemModel,
         role: &RoleName,
@@ -191,6 +201,7 @@ impl Effects {
             data: Value::Null,
             keeps_log: self.target.purpose != Purpose::Teardown,
             failover: None,
+            required_backups: self.required_backups(),
             vault: self.vault.clone(),
             redactor: self.redactor.clone(),
             force: self.force,
@@ -253,7 +264,12 @@ impl Effects {
             })
     }
 
-    fn lifecycle(&self, model: &SystemModel, of: &Instance, reason: Reason) -> Result<Lifecycle> {
+    pub(super) fn lifecycle(
+        &self,
+        model: &SystemModel,
+        of: &Instance,
+        reason: Reason,
+    ) -> Result<Lifecycle> {
         Ok(Lifecycle { reason, ..Lifecycle::new(&*self.provider(&of.placement.site)?, model, of) })
     }
 

@@ -9,6 +9,10 @@ pub(crate) const INJECTED: &str = "the debugger made it fail";
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum StepError {
+    #[error("the repository for backups is not open")]
+    NoRepository,
+    #[error("the backup that must come first has failed: {0}. To continue without it, add --force")]
+    NotBackedUp(String),
     #[error("{INJECTED}")]
     Injected,
     #[error("{instance} has no data until its configure step has run")]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ancor_compiler::plan::{Action, Plan, Step, StepId};
+use ancor_compiler::plan::{Action, Operation, Plan, Step, StepId};
 use ancor_compiler::system::{Key, SystemModel};
 use ancor_store::Write;
 use jiff::Timestamp;
@@ -39,6 +39,9 @@ pub fn tasks(model: &SystemModel, plan: &Plan, now: Timestamp) -> Vec<Task> {
             &step.action
         {
             arguments.insert("site".into(), site.to_string());
+        }
+        if let Action::Instance { operation: Operation::Job { name, .. }, .. } = &step.action {
+            arguments.insert("job".into(), name.clone());
         }
         let (kind, state) = (step.action.kind().into(), TaskState::Pending);
         let (error, started_at) = (None, None);

@@ -3,6 +3,7 @@
 
 mod controller;
 mod core;
+mod data;
 mod effect;
 mod error;
 mod gate;
@@ -429,10 +430,11 @@ impl<'a> Executor<'a> {
             // The message is not logged, because it may quote the output of the `ready` hook.
             debug!("step failed, and the plan continues");
             observer(Event::Succeeded(&step, took));
-            observer(Event::Preparing(&format!(
-                "warning: {} was not notified of this change; the next change will retry: {message}",
-                step.subject
-            )));
+            let outcome = match step.kind.as_str() {
+                "backup" => "was not backed up",
+                _ => "was not notified of this change; the next change will retry",
+            };
+            observer(Event::Preparing(&format!("warning: {} {outcome}: {message}", step.subject)));
             return Ok(());
         }
         debug!(error = self.effects.redactor.text(&message), "step failed");

@@ -14,8 +14,10 @@ use ancor_store::Store;
 use serde_json::Value;
 
 use super::core::Found;
+use super::data::require_backups;
 use super::{StepError, outputs};
 use crate::error::Cause;
+use crate::runtime::backups::StepBackups;
 use crate::runtime::configurer::{Failover, Lifecycle};
 use crate::runtime::master::MasterConnection;
 use crate::state::health::{Check, Verdict};
@@ -45,6 +47,8 @@ pub(super) struct Work {
     pub machine: Option<Machine>,
     pub data: Value,
     pub failover: Option<Failover>,
+    /// The backups that must have succeeded before a migration.
+    pub required_backups: Option<Arc<StepBackups>>,
     pub vault: Vault,
     pub redactor: Redactor,
     pub force: bool,
@@ -138,7 +142,13 @@ impl Work {
                 lifecycle.install(self.files.as_deref()).await
             }
             Operation::Configure { .. } => self.configure().await,
-            Operation::Migrate => lifecycle.migrate().await,
+            Operation::Migrate => {
+                require_backups(self.required_backups.clone()).await?;
+                lifecycle.migrate().await
+            }
+            Operation::Job { .. } | Operation::Backup | Operation::Restore { .. } => {
+                unreachable!("`Effects` performs these steps itself")
+            }
             Operation::Observe => return self.observe().await,
             Operation::Start => {
                 let limits = lifecycle.role_config.service.limits;

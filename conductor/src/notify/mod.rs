@@ -15,7 +15,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Recipient, Route, Topic};
-use crate::reconcile::Decision;
+use crate::reconcile::{Decision, DecisionKind};
 use crate::state::kinds::OUTBOX;
 use crate::state::{Context, decode, put};
 use crate::{Result, random};
@@ -102,6 +102,22 @@ pub(crate) async fn enqueue(
         context.store.write_unleased(OUTBOX, batch).await?;
     }
     Ok(())
+}
+
+/// Notifies of a job or a backup that has failed.
+pub(crate) async fn failure(
+    context: &Context,
+    environment: &str,
+    subject: &str,
+    reason: String,
+) -> Result<()> {
+    let decision = Decision {
+        at: Timestamp::now(),
+        kind: DecisionKind::Failed,
+        subject: subject.into(),
+        reason,
+    };
+    enqueue(context, environment, std::slice::from_ref(&decision), decision.at).await
 }
 
 /// Whether a mail server is configured, so that requesters can be notified.

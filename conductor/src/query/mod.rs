@@ -1,5 +1,6 @@
 //! Operations that read an environment. None of them waits for a running change.
 
+mod backups;
 mod definitions;
 mod doctor;
 mod drift;

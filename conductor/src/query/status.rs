@@ -11,6 +11,7 @@ use super::load_read_model;
 use crate::Result;
 use crate::reconcile::ChangeStatus;
 use crate::runtime::inspector::Inspector;
+use crate::state::last_backups::LastBackup;
 use crate::state::notes::{self, Report};
 use crate::state::{Context, Health, Verdict, health};
 
@@ -29,6 +30,9 @@ pub struct StatusRow {
     /// The instance's secrets and certificates that are due to be replaced, and what to do.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// The last good backup of the instance's role. Missing if the role is not backed up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<LastBackup>,
 }
 
 /// Runs the ready checks now.
@@ -43,6 +47,7 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
     let (credentials, now) = (environment.credentials(), Timestamp::now());
     let due =
         Vec::from_iter(credentials.iter().filter_map(|it| Some((&it.holders, it.warning(now)?))));
+    let backups = view.last_backups(context).await?;
     let instances = environment.model.by_role().into_values().flatten();
     let rows = instances.filter(|it| !it.placement.site.is_external()).map(|it| {
         let check = checks.remove(&it.placement.id);
@@ -66,6 +71,7 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
         let health = Health::of(it, verdict.map(Verdict::health));
         StatusRow {
             warnings: due.iter().filter(|it| it.0.contains(&role)).map(|it| it.1.clone()).collect(),
+            backup: backups.get(&role).cloned(),
             name,
             role,
             health,

@@ -7,8 +7,11 @@ use super::key_record::{self, KeyRecord};
 use super::kinds::OUTBOX;
 use super::state_file::StateFile;
 use super::token::{self, Stored};
-use super::{Context, Run, StateError, catalogue, decode, drained_hosts, notes, sessions};
+use super::{
+    Context, Run, StateError, catalogue, decode, drained_hosts, notes, put_only, sessions,
+};
 use crate::Result;
+use crate::config::Key;
 
 /// Reads each environment as one consistent snapshot, even while a change is running.
 pub async fn export(context: &Context) -> Result<StateFile> {
@@ -94,4 +97,13 @@ fn mark_run_ended(record: &mut Record) -> Result<()> {
         record.value = serde_json::json!(Run { error, ..run }).to_string().into();
     }
     Ok(())
+}
+
+/// Turns an export from the last moment of a rekey into one from just after it.
+pub(crate) fn as_rekeyed(mut file: StateFile, new: &Key) -> Result<StateFile> {
+    let finished = KeyRecord { fingerprint: new.fingerprint(), unfinished: None };
+    if let Write::Put(record) = put_only(key_record::KIND, &finished)? {
+        file.0.insert(key_record::SPACE.into(), vec![record]);
+    }
+    Ok(file)
 }

@@ -35,6 +35,24 @@ pub(super) struct Cache {
     store_checked: tokio::sync::OnceCell<()>,
 }
 
+/// Waits for a lease for as long as another process holds it. `on_wait` gets the holder, once.
+pub(crate) async fn await_lease(
+    store: &dyn Store,
+    space: &str,
+    on_wait: impl FnOnce(&str),
+) -> Result<Lease> {
+    let mut on_wait = Some(on_wait);
+    loop {
+        match store.lease(space).await.map_err(Error::from) {
+            Err(Error::Locked { holder, .. }) => {
+                on_wait.take().into_iter().for_each(|it| it(&holder))
+            }
+            lease => return lease,
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+}
+
 impl Context {
     /// Creates the home folder and the store if they do not exist.
     pub async fn open(

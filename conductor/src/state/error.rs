@@ -165,6 +165,8 @@ pub enum ProtectedAction {
     DeleteVolume,
     #[error("it cannot be given a lifetime")]
     SetLifetime,
+    #[error("its data cannot be replaced with a backup")]
+    Restore,
 }
 
 impl From<StateError> for Error {

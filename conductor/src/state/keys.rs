@@ -35,7 +35,7 @@ pub(super) fn configured(context: &Context, owner: &str) -> Result<Key> {
 }
 
 /// The file or the variable that the configuration names, for messages.
-pub(super) fn origin(context: &Context) -> String {
+pub(crate) fn origin(context: &Context) -> String {
     match &context.config.key {
         KeySource::Given(key) => format!("{key:?}"),
         KeySource::File(path) => path.display().to_string(),

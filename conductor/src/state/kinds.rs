@@ -3,7 +3,10 @@
 use super::environment::{self, TASK};
 use super::notes::{self, DECISION, SUPERVISION_SETTINGS, SUPERVISOR_RECORD};
 use super::record::FILES;
-use super::{Context, StateError, catalogue, health, history, key_record, removed_logs, trace};
+use super::{
+    Context, StateError, catalogue, health, history, job_runs, key_record, last_backups,
+    removed_logs, trace,
+};
 use crate::Result;
 
 pub(crate) const OUTBOX: &str = "@outbox";
@@ -29,6 +32,10 @@ const NOTE_KINDS: &[&str] = &[
     health::RESTARTS,
     notes::AGENT_VERSION,
     removed_logs::KIND,
+    job_runs::RUN,
+    job_runs::LOG,
+    last_backups::KIND,
+    notes::SCHEDULE,
     SUPERVISION_SETTINGS,
     SUPERVISOR_RECORD,
     DECISION,

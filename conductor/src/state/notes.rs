@@ -29,6 +29,8 @@ pub(crate) const WITHDRAW: &str = "withdraw";
 pub(crate) const WITHDRAWING: &str = "withdrawing";
 /// Holds a version that the agent of every instance is known to have reached.
 pub(crate) const AGENT_VERSION: &str = "agent";
+/// Holds the time up to which the schedule of a job or of a role's backups has been served.
+pub(crate) const SCHEDULE: &str = "schedule";
 pub(crate) const SUPERVISION_SETTINGS: &str = "terms";
 pub(crate) const SUPERVISOR_RECORD: &str = "diary";
 pub(crate) const DECISION: &str = "decision";

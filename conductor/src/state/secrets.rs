@@ -44,6 +44,14 @@ pub async fn catalogue_vault(context: &Context) -> Result<Vault> {
     Ok(Vault { key, environment: catalogue::SPACE.into(), ..Vault::default() })
 }
 
+/// Returns the store's key. Unless `may_create` it, a missing key is an error even in an empty store.
+pub(crate) async fn store_key(context: &Context, owner: &str, may_create: bool) -> Result<Key> {
+    if !may_create && keys::all(context).is_empty() {
+        return keys::configured(context, owner);
+    }
+    key_to_seal(context, owner).await
+}
+
 /// Creates a key only if the store has no secrets, because a new key could not open them.
 async fn key_to_seal(context: &Context, owner: &str) -> Result<Key> {
     if let Some(record) = KeyRecord::load(context).await? {

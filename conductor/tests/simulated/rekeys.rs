@@ -76,7 +76,7 @@ impl Machine {
     }
 
     async fn rekey(&self, key: Option<&str>) -> Result<Rekeyed> {
-        Box::pin(rekey(&self.context(key), &self.home.path().join("new"))).await
+        Box::pin(rekey(&self.context(key), &self.home.path().join("new"), None)).await
     }
 
     /// Returns false if the rekey ended before that moment.

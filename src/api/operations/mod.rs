@@ -1,14 +1,16 @@
 //! Every [`Operation`](super::Operation) and its permission. CONTRIBUTING.md shows how to add one.
 
-pub mod backup;
+pub mod backups;
 pub mod environments;
 pub mod graph;
 pub mod hiera;
 pub mod hosts;
+pub mod jobs;
 pub mod lists;
 pub mod plans;
 pub mod requests;
 pub mod secrets;
+pub mod state;
 pub mod supervision;
 pub mod templates;
 pub mod tokens;
@@ -44,6 +46,8 @@ pub fn table<S: Clone + Send + Sync + 'static>() -> Vec<(Need, UtoipaMethodRoute
         (Need::READ, route::<supervision::ListChecks, _>("_checks")),
         (Need::READ, route::<supervision::ListSamples, _>("_samples")),
         (Need::READ, route::<volumes::ListVolumes, _>("_volumes")),
+        (Need::READ, route::<jobs::ListJobs, _>("_jobs")),
+        (Need::READ, route::<backups::ListBackups, _>("_backups")),
         (Need::READ_ALL, route::<hosts::ListHosts, _>("_hosts")),
         (Need::PLAN, route::<plans::ShowPlanFile, _>("_plan_file")),
         (Need::REQUEST, route::<templates::ListTemplates, _>("_list")),
@@ -58,11 +62,17 @@ pub fn table<S: Clone + Send + Sync + 'static>() -> Vec<(Need, UtoipaMethodRoute
         (Need::OPERATE, route::<plans::Halt, _>("_halt")),
         (Need::OPERATE, route::<supervision::Instruct, _>("_instruct")),
         (Need::OPERATE, route::<volumes::PurgeVolume, _>("_purge")),
+        (Need::OPERATE, route::<jobs::StopJob, _>("_stop_job")),
+        (Need::OPERATE, route::<backups::CreateBackups, _>("_create_backups")),
+        (Need::OPERATE, route::<backups::VerifyBackup, _>("_verify_backup")),
+        // A token that can break an environment must not be able to delete its backups too.
+        (Need::OPERATE_ALL, route::<backups::DeleteBackup, _>("_delete_backup")),
         // A trace holds the spec, its files and its parameters, so `read` is not enough.
         (Need::OPERATE, route::<traces::ListTraces, _>("_list")),
         (Need::OPERATE, route::<traces::ShowTrace, _>("_show")),
-        (Need::OPERATE_ALL, route::<backup::ExportState, _>("_export_state")),
-        (Need::OPERATE_ALL, route::<backup::ImportState, _>("_import_state")),
+        (Need::OPERATE_ALL, route::<state::ExportState, _>("_export_state")),
+        (Need::OPERATE_ALL, route::<state::ImportState, _>("_import_state")),
+        (Need::OPERATE_ALL, route::<state::ImportBackedUpState, _>("_import_backed_up_state")),
         (Need::OPERATE_ALL, route::<templates::Publish, _>("_publish")),
         (Need::OPERATE_ALL, route::<templates::WithdrawTemplate, _>("_withdraw")),
         (Need::OPERATE_ALL, route::<tokens::ListTokens, _>("_tokens")),

@@ -29,15 +29,26 @@ pub struct VolumePath(
     pub String,
 );
 
+#[derive(Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Purge {
+    /// With false, the volume is not backed up first, even if there is a repository for backups.
+    pub backup: Option<bool>,
+}
+
 pub struct PurgeVolume;
 
 impl Operation for PurgeVolume {
     const ROUTE: &str = "DELETE /v1/environments/{slug}/volumes/{name}";
     const ABOUT: &str = "Delete an unattached volume and its data";
-    type Input = Path<VolumePath>;
+    type Input = (Path<VolumePath>, Query<Purge>);
     type Reply = Json<VolumeRow>;
 
-    async fn run(caller: &Caller, Path(VolumePath(slug, name)): Self::Input) -> Result<VolumeRow> {
-        change::purge_volume(&caller.context, &caller.existing(&slug).await?, &name).await
+    async fn run(
+        caller: &Caller,
+        (Path(VolumePath(slug, name)), Query(purge)): Self::Input,
+    ) -> Result<VolumeRow> {
+        let (environment, backs_up) = (caller.existing(&slug).await?, purge.backup != Some(false));
+        change::purge_volume(&caller.context, &environment, &name, backs_up).await
     }
 }

@@ -1,8 +1,10 @@
 //! The overview, and an environment's own pages.
 
+use ancor_conductor::jobs::{self, JobRow};
 use ancor_conductor::query::{self, GoalRow, ReadModel, RoleRow};
 use ancor_conductor::state::Context;
 use ancor_conductor::state::credentials::{Credential, CredentialKind};
+use ancor_conductor::state::job_runs::JobState;
 use ancor_conductor::state::token::Scope;
 use ancor_conductor::supervisor::{self, Instruction};
 use ancor_conductor::{Error, catalogue, change};
@@ -108,10 +110,25 @@ pub async fn show(caller: Caller, Path(slug): Path<String>, query: Form) -> Page
             "goal": goal.or(goals.first().filter(|_| goals.len() == 1)), "picture": picture,
             "roles": Vec::from_iter(roles), "pager": pager, "volumes": read_model.volumes().len(),
             "credentials": credentials(&read_model),
+            "backups": read_model.last_backups(context).await?, "jobs": job_views(context, &read_model).await?,
         });
         Ok(Page::new("environment", read_model.name(), data))
     });
     Ok(page.await?.live(1))
+}
+
+async fn job_views(
+    context: &Context,
+    read_model: &ReadModel,
+) -> ancor_conductor::Result<Vec<Value>> {
+    let view = |it: JobRow| {
+        let last = it.runs.last().map(|run| {
+            let has_failed = !matches!(run.state, JobState::Running | JobState::Succeeded);
+            json!({ "started_at": run.started_at, "outcome": run.outcome(), "has_failed": has_failed })
+        });
+        json!({ "it": it, "last": last })
+    };
+    Ok(jobs::stored_rows(context, read_model).await?.into_iter().map(view).collect())
 }
 
 /// The secrets and certificates that need attention come first, since a page shows only so many.

@@ -165,6 +165,8 @@ fn title(action: &Action) -> String {
         Action::RemoveInstance { name } => format!("Remove {name}"),
         Action::Rollback { revision: Some(id), .. } => format!("Roll back to revision {id}"),
         Action::Rollback { revision: None, .. } => "Roll back".into(),
+        Action::Backup { roles } => format!("Back up {}", roles.join(", ")),
+        Action::Restore { ids } => format!("Restore {}", ids.join(", ")),
         Action::Repair {} => "Repair".into(),
         Action::RemoveEnvironment {} => "Remove the environment".into(),
     }

@@ -39,7 +39,7 @@ pub async fn plan(
         plan_only: true,
         may_not_read_secrets,
         may_not_run_code: caller.require(Scope::Operate).is_err(),
-        actor: None,
+        ..StageOptions::default()
     };
     let planned = offload(&caller.context, async move |context| {
         let change = Action::Apply(apply).stage(context, &name, &options).await?;

@@ -8,8 +8,7 @@ use ancor_conductor::query::Node;
 use ancor_conductor::runtime::access::{self, Log};
 use ancor_conductor::{Error, Result, query};
 use axum::extract::Request;
-use axum::response::IntoResponse;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::TryStreamExt;
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::mpsc;
@@ -23,7 +22,7 @@ use crate::api::{
 use crate::server::error::ServerError;
 use crate::server::runs;
 use crate::server::state::{Server, State};
-use crate::server::stream::{events, received, relay};
+use crate::server::stream::{events, plain_text, received, relay};
 
 /// The size limit of the JSON before a command's input. Linux accepts no longer command line.
 const MAX_COMMAND_BYTES: usize = 2 << 20;
@@ -162,14 +161,7 @@ pub async fn logs(caller: Caller, target: Target, Query(tail): Query<Tail>) -> A
         })
         .await;
     });
-    // A failure aborts the response, which is how the client learns of it.
-    let chunks = received(receiver).map(|item| match item {
-        Output::Stdout { bytes } | Output::Stderr { bytes } => Ok(bytes.0),
-        Output::Exit { .. } => Ok(Vec::new()),
-        Output::Error { problem } => Err(io::Error::other(problem.detail)),
-    });
-    let body = axum::body::Body::from_stream(chunks);
-    Ok(([("content-type", "text/plain; charset=utf-8")], body).into_response())
+    Ok(plain_text(receiver))
 }
 
 async fn open_log(caller: &Caller, (Path(Id { id }), Query(within)): Target) -> Result<Log> {

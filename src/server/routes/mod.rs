@@ -6,6 +6,7 @@ mod environments;
 mod events;
 mod hosts;
 mod instances;
+mod jobs;
 mod puppet;
 mod specs;
 mod status;
@@ -59,6 +60,7 @@ pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Route
         (Need::HIERA, routes!(puppet::report)),
         (Need::READ, routes!(instances::show)),
         (Need::READ, routes!(instances::logs)),
+        (Need::READ, routes!(jobs::logs)),
         (Need::READ, routes!(events::watch)),
         (Need::READ_ALL, routes!(status::metrics)),
         (Need::PLAN, routes!(changes::plan)),
@@ -72,6 +74,7 @@ pub(super) fn all(server: &Arc<Server>, dashboard: Router<Arc<Server>>) -> Route
         (Need::OPERATE, routes!(instances::replace, instances::remove)),
         (Need::OPERATE, routes!(instances::replace_all)),
         (Need::OPERATE, routes!(instances::exec)),
+        (Need::OPERATE, routes!(jobs::run)),
         (Need::OPERATE_ALL, routes!(hosts::change_hosts)),
     ];
     let authorize =

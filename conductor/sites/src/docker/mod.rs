@@ -16,6 +16,7 @@ mod image;
 mod limits;
 mod network;
 mod rootfs;
+mod volume;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::Ipv4Addr;
@@ -45,7 +46,7 @@ use crate::provider::{
     LocalImage, Owner, Progress, Provider, Variables, files_caveat, limit_caveats,
 };
 use crate::settings::{DockerSite, Site};
-use crate::transport::Transport;
+use crate::transport::{Output, Transport};
 use error::{DockerError, failed, found, http_status};
 use exec::Exec;
 
@@ -360,6 +361,15 @@ impl Provider for Docker {
         let name = self.container_name(placement);
         self.remove_container(&name).await?;
         self.remove_application(&name).await
+    }
+
+    async fn read_volume(
+        &self,
+        id: &VolumeId,
+        _: Option<Ipv4Addr>,
+        output: Output<'_>,
+    ) -> Result<()> {
+        self.copy_volume(id, output).await
     }
 
     async fn remove_volume(&self, id: &VolumeId, _: Option<Ipv4Addr>) -> Result<()> {

@@ -30,7 +30,7 @@ use crate::layout::{Drift, DriftKind, Layout, Machine, SiteFirewall};
 use crate::processes::ProcessMark;
 use crate::provider::{Owner, Provider, Variables, files_caveat, limit_caveats};
 use crate::settings::Site;
-use crate::transport::Transport;
+use crate::transport::{Command, Output, Streams, Transport, command_failed};
 use error::LocalError;
 
 /// A file in an instance's folder. It lists the channels that its public address must not forward.
@@ -252,6 +252,25 @@ impl Provider for Local {
         let _ = fs::remove_file(folder.join("serving"));
         ProcessMark::of(placement.machine().as_str()).kill_all().await?;
         remove_folder(&folder)
+    }
+
+    async fn read_volume(
+        &self,
+        id: &VolumeId,
+        _: Option<Ipv4Addr>,
+        output: Output<'_>,
+    ) -> Result<()> {
+        let root = self.volumes.join(id.as_str()).to_string_lossy().into();
+        let (shell, mut errors) =
+            (shell::Shell { root, mark: ProcessMark::of(id.as_str()) }, Vec::new());
+        let streams = Streams { input: &mut tokio::io::empty(), output, errors: &mut errors };
+        match shell
+            .run(&Command::new(&["tar", "--create", "--sparse", "--file=-", "."]), streams)
+            .await?
+        {
+            0 => Ok(()),
+            _ => Err(command_failed(SharedError::VolumeNotRead(id.clone()), &errors)),
+        }
     }
 
     async fn remove_volume(&self, id: &VolumeId, _: Option<Ipv4Addr>) -> Result<()> {

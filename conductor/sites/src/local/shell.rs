@@ -6,12 +6,13 @@ use std::path::Path;
 
 use ancor_compiler::bundle::Bundle;
 use async_trait::async_trait;
+use tokio::io::BufReader;
 
 use super::error::LocalError;
 use crate::error::{Error, Result};
 use crate::files::write_folder;
 use crate::processes::ProcessMark;
-use crate::transport::{Command, Streams, Transport, spawn_piped, with_input};
+use crate::transport::{BUFFER_BYTES, Command, Streams, Transport, spawn_piped, with_input};
 
 /// Whether every command inherits this environment variable. Any other variable may hold a secret,
 /// such as a cloud's key.
@@ -58,10 +59,10 @@ impl Transport for Shell {
         process.env("ANCOR_LOCAL", "1");
         process.envs(command.variables.iter().cloned()).current_dir(self.existing_root()?);
         let failed = |cause| Error::io("run a command in", &self.root)(cause);
-        let (mut child, input, mut output, mut errors) =
-            spawn_piped(&mut process).map_err(failed)?;
+        let (mut child, input, output, mut errors) = spawn_piped(&mut process).map_err(failed)?;
         let finished = async {
-            let output = tokio::io::copy(&mut output, streams.output);
+            let mut output = BufReader::with_capacity(BUFFER_BYTES, output);
+            let output = tokio::io::copy_buf(&mut output, streams.output);
             tokio::try_join!(child.wait(), output, tokio::io::copy(&mut errors, streams.errors))
         };
         let (status, ..) = with_input(streams.input, input, finished).await.map_err(failed)?;

@@ -24,14 +24,14 @@ use futures_util::future::{join_all, try_join_all};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ipnet::Ipv4Net;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, SharedError};
 use crate::layout::{Drift, Layout, Machine, SiteFirewall};
 use crate::provider::{
     DEFAULT_PARALLELISM, HostStatus, Owner, Progress, Provider, Variables, limit_caveats,
 };
 use crate::settings::{Endpoint, Host, PoolSite, Site};
 use crate::ssh::{self, Connection, Connections, Identity, KnownHost, Login, SshAccess};
-use crate::transport::Transport;
+use crate::transport::{Command, Output, Streams, Transport, command_failed};
 use report::HostReport;
 
 const SCRIPT: &str = concat!(
@@ -292,6 +292,24 @@ impl Provider for Arc<Pool> {
         let release = ["release", &self.owner, &placement.name];
         let connection = self.open(placement).await?;
         connection.run_script("remove the instance", SCRIPT, &release, &[]).await.map(drop)
+    }
+
+    async fn read_volume(
+        &self,
+        id: &VolumeId,
+        host: Option<Ipv4Addr>,
+        output: Output<'_>,
+    ) -> Result<()> {
+        let host = host.filter(|&it| self.listed(it).is_some());
+        let host = host.ok_or_else(|| SharedError::VolumeNotRead(id.clone()))?;
+        let pack = r#"{ cd "./$0" || cd "./.images/$0"; } 2>/dev/null && exec tar --create --sparse --file=- ."#;
+        let (command, mut errors) = (Command::new(&["sh", "-c", pack, id.as_str()]), Vec::new());
+        let mut streams = Streams { input: &mut tokio::io::empty(), output, errors: &mut errors };
+        let folder = format!("{}/volumes/{}", ssh::BASE, self.owner);
+        match self.connect(host, None).await?.run(&folder, &[], &command, &mut streams).await? {
+            0 => Ok(()),
+            _ => Err(command_failed(SharedError::VolumeNotRead(id.clone()), &errors)),
+        }
     }
 
     async fn remove_volume(&self, id: &VolumeId, host: Option<Ipv4Addr>) -> Result<()> {

@@ -77,12 +77,12 @@ impl Transport for Ssh {
         let mut marked = command.clone();
         let mark = ProcessMark::of(self.placement.machine().as_str()).option();
         marked.arguments.splice(0..0, ["prlimit".into(), mark, "--".into()]);
-        // Hooks that ancor polls change no systemd unit, so they are not watched.
+        // Hooks that ancor polls change no systemd unit, so they are not watched. Nor do backups and jobs.
         // Neither do those on a shared host, which do not run as root.
         let shares_host = self.placement.shares_host;
-        if let Some(hook) =
-            command.hook.filter(|it| !shares_host && !["ready", "position"].contains(it))
-        {
+        if let Some(hook) = command.hook.filter(|it| {
+            !shares_host && !["ready", "position", "backup", "archive", "job"].contains(it)
+        }) {
             let watch = format!(r#"{UNIT_FUNCTIONS}BASE=$0; watch_hook "$@""#);
             marked
                 .arguments

@@ -7,7 +7,9 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
 use super::Connection;
 use super::error::SshError;
 use crate::error::{Error, Result};
-use crate::transport::{Command, Streams, command_failed, quoted, spawn_piped, with_input};
+use crate::transport::{
+    BUFFER_BYTES, Command, Streams, command_failed, quoted, spawn_piped, with_input,
+};
 
 /// This marker is printed on stdout and stderr just before the command starts. Earlier output is
 /// from the login shell or sudo. If the marker never arrives, the exit status is not the command's.
@@ -48,7 +50,7 @@ impl Connection {
     }
 
     /// The error is `Gone` if `folder` is missing, or if no volume is mounted at one of `mounts`.
-    pub(super) async fn run(
+    pub(crate) async fn run(
         &self,
         folder: &str,
         mounts: &[&str],
@@ -61,7 +63,8 @@ impl Connection {
         let line = remote_line(folder, mounts, command);
         client.args(self.client_options()).args(["instance", &line]);
         let (mut child, input, output, errors) = spawn_piped(&mut client).map_err(broken)?;
-        let (mut output, mut errors) = (BufReader::new(output), BufReader::new(errors));
+        let (mut output, mut errors) =
+            (BufReader::with_capacity(BUFFER_BYTES, output), BufReader::new(errors));
         let preambles = tokio::try_join!(skip_to_begin(&mut output), skip_to_begin(&mut errors));
         match preambles.map_err(broken)? {
             (None, None) => {}
@@ -78,7 +81,7 @@ impl Connection {
             }
         }
         let finished = async {
-            let output = tokio::io::copy(&mut output, streams.output);
+            let output = tokio::io::copy_buf(&mut output, streams.output);
             tokio::try_join!(child.wait(), output, tokio::io::copy(&mut errors, streams.errors))
         };
         let (status, ..) = with_input(streams.input, input, finished).await.map_err(broken)?;

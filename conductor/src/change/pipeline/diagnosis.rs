@@ -58,7 +58,13 @@ pub(super) fn observe(model: &SystemModel, live: &LiveState) -> Observed {
     positions.retain(|id, _| !unhealthy.contains(id) || !passing.contains(&role_of(id)));
     let unreachable = live.checks.iter().filter(|it| it.1.verdict == Verdict::Unreachable);
     let unreachable = unreachable.map(|it| it.0.clone()).collect();
-    Observed { unhealthy, unreachable, positions, ..Observed::default() }
+    Observed {
+        unhealthy,
+        unreachable,
+        positions,
+        takes_backups: live.takes_backups,
+        ..Observed::default()
+    }
 }
 
 /// Returns the instances to treat as failed. `target` was lowered as if none had failed.

@@ -24,9 +24,30 @@ pub(super) fn check(environment: &Environment, live: &LiveState, draft: &mut Dra
         environment.refuse_if_protected(ProtectedAction::ReplaceSystem)?;
     }
     let renamed = environment.model.renamed(&target.renames);
-    check_quorums(&environment.model, live, draft)?;
+    check_restores(environment, &renamed, draft)?;
+    // A restore stops every member.
+    if draft.target.restores.is_empty() {
+        check_quorums(&environment.model, live, draft)?;
+    }
     check_volumes(live, draft)?;
     check_replicas(&renamed, live, draft)
+}
+
+/// Refuses to overwrite protected data, and to go on with data that a restore has half overwritten.
+fn check_restores(environment: &Environment, model: &SystemModel, draft: &mut Draft) -> Result<()> {
+    let Draft { target, plan, .. } = draft;
+    if !target.restores.is_empty() && model.instances.values().all(|it| it.restore.is_none()) {
+        environment.refuse_if_protected(ProtectedAction::Restore)?;
+    }
+    let names = Vec::from_iter(model.half_restored(target).into_iter().map(|it| it.name.clone()));
+    if !names.is_empty() && !plan.waivers.data_loss {
+        return Err(PlanError::HalfRestored(names).into());
+    }
+    let warning =
+        |name| format!("WARNING: {name} keeps what an unfinished restore has left of its data");
+    let new = Vec::from_iter(names.into_iter().map(warning).filter(|it| !plan.notes.contains(it)));
+    plan.notes.extend(new);
+    Ok(())
 }
 
 /// Refuses to destroy the last copy of a master's data, or to promote an empty replica. The planner
@@ -45,10 +66,7 @@ fn check_replicas(model: &SystemModel, live: &LiveState, draft: &mut Draft) -> R
             roles.get(role).into_iter().flatten().copied().filter(|it| it.has_served)
         };
         let masters: Vec<_> = with_data(name).filter(|it| !it.is_demoted).collect();
-        let is_healthy = |it: &&Instance| {
-            it.failure.is_none() && live.verdict(it).is_none_or(|it| it == Verdict::Healthy)
-        };
-        if masters.iter().any(is_healthy) {
+        if masters.iter().any(|it| live.is_healthy(it)) {
             continue;
         }
         if target.temporary_replicas.iter().any(|it| it.role == *replica_role) {

@@ -54,6 +54,8 @@ pub(crate) struct LiveState {
     pub lost_volumes: BTreeSet<VolumeId>,
     /// The roles whose certificates the change should renew.
     pub expiring: BTreeSet<RoleName>,
+    /// Whether ancor.yaml names a repository for backups.
+    pub takes_backups: bool,
 }
 
 impl LiveState {
@@ -65,6 +67,10 @@ impl LiveState {
 
     fn verdict(&self, instance: &Instance) -> Option<Verdict> {
         self.checks.get(&instance.placement.id).map(|it| it.verdict)
+    }
+
+    pub fn is_healthy(&self, instance: &Instance) -> bool {
+        instance.failure.is_none() && self.verdict(instance).is_none_or(|it| it == Verdict::Healthy)
     }
 
     fn unhealthy(&self) -> impl Iterator<Item = (&InstanceId, &Check)> {
@@ -159,6 +165,12 @@ impl Draft {
         let mut target = lowered(&observed)?;
         if let Some(repairs) = &proposal.repairs {
             observed.failed = diagnosis::diagnose(model, live, &target, repairs);
+        }
+        // Damaged data is the usual reason for a failing check here, and only the restore mends that.
+        if !target.restores.is_empty() {
+            observed
+                .failed
+                .retain(|id, _| live.checks.get(id).is_some_and(|it| it.verdict.is_dead()));
         }
         if !observed.failed.is_empty() {
             target = lowered(&observed)?;

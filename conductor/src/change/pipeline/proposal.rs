@@ -22,6 +22,8 @@ pub(crate) struct Proposal {
     pub spec_source: Option<SpecSource>,
     /// Files that the store may not have yet.
     pub bundles: BTreeMap<Digest, Bundle>,
+    /// Sealed secrets that a new environment starts with, by reference.
+    pub secrets: BTreeMap<String, String>,
     pub intent: Intent,
     pub waivers: Waivers,
     /// A stored plan, which must run as it was shown.
@@ -105,6 +107,7 @@ impl Proposal {
             blueprint: revision.map(|it| it.target.blueprint.clone()).unwrap_or_default(),
             spec_source: revision.and_then(|it| it.spec_source.clone()),
             bundles: BTreeMap::new(),
+            secrets: BTreeMap::new(),
             intent,
             waivers: Waivers::default(),
             reviewed: None,

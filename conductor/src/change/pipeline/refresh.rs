@@ -46,6 +46,7 @@ pub(crate) async fn plan_change(
         providers: connections.kinds(&context.config),
         checks: proposal.checks.clone().unwrap_or_default(),
         expiring: renewal::due(environment, proposal),
+        takes_backups: context.config.backups.is_some(),
         ..LiveState::default()
     };
     let checker = inspector::build_checker(context, environment, &connections.providers).await;
@@ -112,9 +113,10 @@ impl Refresh<'_> {
             || latest.is_some_and(|it| repairs_everything(it.target.purpose));
         let named: Vec<&InstanceId> = match (intent, reviewed) {
             (_, Some(it)) => it.pending.revision.target.faults.failed.keys().collect(),
-            (Intent::Apply | Intent::Rollback | Intent::RotateSecrets(_), _) => {
-                model.instances.keys().collect()
-            }
+            (
+                Intent::Apply | Intent::Rollback | Intent::RotateSecrets(_) | Intent::Restore(_),
+                _,
+            ) => model.instances.keys().collect(),
             (Intent::Resume, _) if resumes_full_repair => model.instances.keys().collect(),
             (Intent::Remove(id), _) => vec![id],
             (

@@ -24,7 +24,11 @@ pub(super) fn due(environment: &Environment, proposal: &Proposal) -> BTreeSet<Ro
             let tls = role.and_then(|it| it.role_config.tls.as_ref());
             tls.is_some_and(|it| it.serial > reviewed.revision)
         }),
-        (Intent::Retry(_) | Intent::Suspend(_), _) => expiring.clear(),
+        (Intent::Retry(_) | Intent::Suspend(_) | Intent::Restore(_), _) => expiring.clear(),
+        // A restore has no phases, so neither can the rest of one.
+        _ if environment.active.as_ref().is_some_and(|it| !it.target.restores.is_empty()) => {
+            expiring.clear()
+        }
         _ => {}
     }
     expiring

@@ -1,9 +1,11 @@
 //! Turns each kind of request into a `Proposal`, which says what the compiler must plan.
 
+mod backup;
 mod converge;
 pub(crate) mod edit;
 mod images;
 mod restart;
+pub(crate) mod restore;
 mod rollback;
 mod rotate;
 mod unchanged_files;
@@ -21,6 +23,8 @@ use crate::reconcile::SupervisorIntent;
 use crate::state::environment::{PENDING, find_instance};
 use crate::state::{Context, Environment, PlanFile};
 use crate::{Error, Result};
+pub(crate) use backup::check_role as check_backup_role;
+pub(super) use backup::propose_scheduled as propose_scheduled_backup;
 pub use edit::Edit;
 pub use rotate::SecretSelection;
 pub(super) use {rollback::replaced_secret, values::kept_values};
@@ -53,6 +57,10 @@ pub enum Request<'a> {
     Converge { role: &'a str },
     /// Replace secrets or certificates.
     RotateSecrets(SecretSelection),
+    /// Restart the instances of these roles, and copy their volumes while they are stopped.
+    Backup { roles: &'a [String] },
+    /// Load these backups. An environment that is gone is deployed again from their spec.
+    Restore { ids: &'a [String] },
     /// Run the spec of an earlier revision, by default the previous spec. With `restore_secrets`,
     /// also restore that revision's secrets.
     Rollback { revision: Option<u64>, restore_secrets: bool },
@@ -66,6 +74,8 @@ pub enum Request<'a> {
 pub(crate) enum Trigger<'a> {
     Requested(Request<'a>),
     FromSupervisor(&'a SupervisorIntent),
+    /// The role's volumes are due to be copied.
+    ScheduledBackup(&'a RoleName),
     Proposed(Box<Proposal>),
 }
 
@@ -141,6 +151,10 @@ pub(super) async fn propose(
         Request::RotateSecrets(selection) => {
             rotate::propose(context, environment, selection, options).await
         }
+        Request::Backup { roles } => backup::propose(context, environment, roles),
+        Request::Restore { ids } => {
+            Box::pin(restore::propose(context, environment, ids, options)).await
+        }
         Request::Rollback { revision, restore_secrets } => {
             rollback::propose_rollback(context, environment, revision, restore_secrets).await
         }
@@ -191,6 +205,8 @@ pub struct StageOptions {
     pub may_not_read_secrets: bool,
     /// The caller may not run code on this machine, so its Puppet code is not compiled.
     pub may_not_run_code: bool,
+    /// The only environment whose backups the caller may read, if there is such a limit.
+    pub only_environment: Option<String>,
     /// Who asks for the change, for the history.
     pub actor: Option<String>,
 }

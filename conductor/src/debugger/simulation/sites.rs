@@ -175,6 +175,9 @@ impl SimulatedSites {
                 (service.runs, service.serves) = (false, false);
             }
             Operation::Migrate | Operation::Observe | Operation::Resign => drop(self.service(id)?),
+            Operation::Job { .. } | Operation::Backup | Operation::Restore { .. } => {
+                drop(self.service(id)?)
+            }
             Operation::Release => {
                 self.services.remove(id);
                 self.public.retain(|_, to| to != id);

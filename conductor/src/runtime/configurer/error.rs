@@ -18,6 +18,14 @@ pub(super) enum HookError {
     NotRunning,
     #[error("its agent could not be upgraded")]
     NotUpgraded,
+    #[error("its agent could not run the job")]
+    JobNotReached,
+    #[error("`backup` wrote nothing into $ANCOR_BACKUP_DIR")]
+    EmptyBackup,
+    #[error("its files could not be read")]
+    NotPacked,
+    #[error("the files of the backup could not be written")]
+    NotUnpacked,
     #[error("not ready after {}s", .0.as_secs_f32())]
     NotReady(Duration),
     #[error("{cause}, {:.1}s into its watch", .after.as_secs_f32())]

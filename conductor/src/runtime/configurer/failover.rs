@@ -47,7 +47,7 @@ impl Failover {
         }
         let Some(goal) = goal else { return Ok(()) };
         let waited = self.replica.build.timeout(Hook::Promote);
-        match self.await_position(goal, waited).await? {
+        match self.replica.await_position(goal, waited).await? {
             position if position >= goal => Ok(()),
             position => Err(InstanceError::BehindMaster { waited, position, goal }.into()),
         }
@@ -58,7 +58,7 @@ impl Failover {
         for master in self.failed.iter().filter(|it| !it.instance.is_demoted && !self.force) {
             let answer = tokio::time::timeout(REPLAY_TIMEOUT, master.position()).await;
             let Ok(Ok(goal)) = answer else { continue };
-            let position = self.await_position(goal, REPLAY_TIMEOUT).await?;
+            let position = self.replica.await_position(goal, REPLAY_TIMEOUT).await?;
             if position < goal {
                 return Err(InstanceError::BehindFailedMaster { position, goal }.into());
             }
@@ -70,7 +70,7 @@ impl Failover {
     pub async fn collect_last_writes(&self, master: &Lifecycle) {
         let _ = master.demote().await;
         if let Ok(goal) = master.position().await {
-            let _ = self.await_position(goal, REPLAY_TIMEOUT).await;
+            let _ = self.replica.await_position(goal, REPLAY_TIMEOUT).await;
         }
     }
 
@@ -79,26 +79,13 @@ impl Failover {
     pub async fn check_other_replicas(&self) -> Result<()> {
         for other in &self.other_replicas {
             if let Ok(goal) = other.position().await
-                && self.await_position(goal, REPLAY_TIMEOUT).await? < goal
+                && self.replica.await_position(goal, REPLAY_TIMEOUT).await? < goal
             {
                 let other = other.instance.placement.name.clone();
                 return Err(InstanceError::BehindReplica { other }.into());
             }
         }
         Ok(())
-    }
-
-    /// Returns the replica's position once it has reached the goal or the time is up.
-    async fn await_position(&self, goal: i128, time_limit: Duration) -> Result<i128> {
-        let began = Instant::now();
-        loop {
-            match self.replica.position().await? {
-                position if position >= goal || began.elapsed() > time_limit => {
-                    return Ok(position);
-                }
-                _ => tokio::time::sleep(POLL_INTERVAL.max(began.elapsed() / 8)).await,
-            }
-        }
     }
 
     pub async fn promote(&self) -> Result<()> {
@@ -132,6 +119,19 @@ pub(crate) fn failover_build<const N: usize>(have: [&Build; N], wanted: Vec<&Bui
 }
 
 impl Lifecycle {
+    /// Returns this replica's position once it has reached the goal or the time is up.
+    pub(crate) async fn await_position(&self, goal: i128, time_limit: Duration) -> Result<i128> {
+        let began = Instant::now();
+        loop {
+            match self.position().await? {
+                position if position >= goal || began.elapsed() > time_limit => {
+                    return Ok(position);
+                }
+                _ => tokio::time::sleep(POLL_INTERVAL.max(began.elapsed() / 8)).await,
+            }
+        }
+    }
+
     pub async fn demote(&self) -> Result<()> {
         self.run_hook(Hook::Demote).await.map(drop)
     }

@@ -212,7 +212,7 @@ impl Lifecycle {
     /// Returns the command of the ready check, unless there is nothing to check.
     pub(super) fn ready_line(&self) -> Option<String> {
         let placement = &self.instance.placement;
-        if let Some(container) = self.build.method.container() {
+        if let Some(container) = self.build.method.container().filter(|it| !it.is_for_job) {
             let default = || image::ready_line(placement, &self.build, container);
             return Some(self.hook(Hook::Ready).unwrap_or_else(default));
         }
@@ -262,7 +262,7 @@ impl Lifecycle {
     }
 
     pub async fn drain(&self) -> Result<()> {
-        let default = match self.build.method.container() {
+        let default = match self.build.method.container().filter(|it| !it.is_for_job) {
             Some(_) => Some(container::call("idle")),
             None => sockets::await_closed(&self.instance.placement),
         };
@@ -310,7 +310,7 @@ impl Lifecycle {
         }
     }
 
-    async fn call(&self, hook: Hook, line: &str) -> Result<agent::Reply> {
+    pub(super) async fn call(&self, hook: Hook, line: &str) -> Result<agent::Reply> {
         self.agent().call(hook.key(), self.build.timeout(hook), line).await
     }
 

@@ -5,6 +5,7 @@
 
 mod agent;
 mod ansible;
+mod archive;
 mod certificate;
 mod check;
 mod code;
@@ -15,6 +16,7 @@ mod exec;
 mod failover;
 mod http;
 mod image;
+mod job;
 mod lifecycle;
 mod log;
 mod puppet;
@@ -37,6 +39,7 @@ pub(crate) use dry_run::DryRun;
 pub(crate) use error::hook_output;
 pub use exec::Terminal;
 pub(crate) use failover::{Failover, failover_build};
+pub(crate) use job::JobReport;
 pub use lifecycle::Lifecycle;
 pub use log::split_time;
 

@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use ancor_store::Lease;
+use async_trait::async_trait;
 use serde::Serialize;
 
 use super::key_record::{self, KeyRecord, UnfinishedRekey};
@@ -40,7 +41,21 @@ pub struct Rekeyed {
 /// The lease and the writes of each environment, by name.
 type Environments = BTreeMap<String, (Lease, Resealed)>;
 
-pub async fn rekey(context: &Context, new_key_file: &Path) -> Result<Rekeyed> {
+/// Something outside the store that the key opens.
+#[async_trait]
+pub trait KeyUser: Sync {
+    /// Makes it accept the new key too. Runs before the store changes.
+    async fn accept(&self, old: &[Key], new: &Key) -> Result<()>;
+
+    /// Makes it refuse the old keys. Runs once every secret has the new key.
+    async fn revoke(&self, old: &[Key], new: &Key) -> Result<()>;
+}
+
+pub async fn rekey(
+    context: &Context,
+    new_key_file: &Path,
+    user: Option<&dyn KeyUser>,
+) -> Result<Rekeyed> {
     let is_home = matches!(context.config.key, KeySource::Home);
     let home_file = is_home.then(|| keys::home_file(context));
     let new = NewKey::read(new_key_file, is_home)?;
@@ -67,6 +82,10 @@ pub async fn rekey(context: &Context, new_key_file: &Path) -> Result<Rekeyed> {
         return Err(RekeyError::SameKey(new_key_file.into()).into());
     }
 
+    if let Some(user) = user {
+        user.accept(&rekey.keys.old, &new.key).await?;
+    }
+
     // The path of a pipe would be useless in a later message, but its key is copied to this file.
     let copy = home_file.as_deref().filter(|_| !new_key_file.is_file()).map(keys::next_file);
     let file = copy.unwrap_or(std::path::absolute(new_key_file).unwrap_or(new_key_file.into()));
@@ -81,6 +100,9 @@ pub async fn rekey(context: &Context, new_key_file: &Path) -> Result<Rekeyed> {
         rekey.add_environments(&mut environments).await?;
         let (environments, secrets) = rekey.write(environments, catalogue_lease).await?;
         context.store.erase_deleted().await?;
+        if let Some(user) = user {
+            user.revoke(&rekey.keys.old, &new.key).await?;
+        }
         let old_key_file = home_file.as_ref().map(|it| new.replace(it)).transpose()?.flatten();
         let finished = KeyRecord { fingerprint: fingerprint.clone(), unfinished: None };
         finished.write(context, &lease).await?;

@@ -123,7 +123,7 @@ impl Trace {
 }
 
 impl TracedIntent {
-    /// Returns `None` for a change that resumes an unfinished change.
+    /// Returns `None` for a change that resumes an unfinished change, or cannot be replayed.
     pub(crate) fn of(environment: &Environment, intent: &Intent, target: &Target) -> Option<Self> {
         let slot = |id: &InstanceId| environment.model.instances.get(id).map(Label::slot);
         let slots = |ids: &BTreeSet<InstanceId>| ids.iter().filter_map(slot).collect();
@@ -136,6 +136,8 @@ impl TracedIntent {
             {
                 return None;
             }
+            // A replay has no repository.
+            Intent::Backup(_) | Intent::Restore(_) => return None,
             _ if target.purpose == Purpose::Teardown => Self::Teardown,
             Intent::Scale(role, count) => Self::Scale { role: role.clone(), count: *count },
             Intent::Remove(id) => Self::Remove { instance: slot(id)? },

@@ -30,7 +30,8 @@ pub(crate) fn service_file(
         true => (None, ResourceLimits::default()),
         false => (own_user.clone().or(service.user.clone()), service.limits),
     };
-    let run = is_image.then(|| container::call("run")).or(build.hooks.get(&Hook::Run).cloned());
+    let runs_image = is_image && build.has_kept_service();
+    let run = runs_image.then(|| container::call("run")).or(build.hooks.get(&Hook::Run).cloned());
     let seconds = |hook| build.timeout(hook).as_secs_f32().ceil().to_string();
     let settings = [
         ("run", or_empty(run)),

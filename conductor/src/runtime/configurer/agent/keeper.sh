@@ -199,14 +199,18 @@ launch() {
     if [ -n "$user" ]; then
         # The service may open /dev/stderr.
         [ ! -p /dev/stderr ] || chown "$user" /dev/stderr
-        HOME=$(getent passwd "$user" | cut -d: -f6)
-        export HOME USER="$user" LOGNAME="$user"
+        set_user_variables
         # The file `env` of a confined instance changes the user itself.
         [ -n "$is_confined" ] || set -- "$(command -v setpriv)" --reuid "$user" --regid "$(id -g "$user")" --init-groups "$@"
     fi
     record_process pid
     discard launch
     exec sh -c "$WITH_ENV" "$root/env" "$@"
+}
+
+set_user_variables() {
+    HOME=$(getent passwd "$user" | cut -d: -f6)
+    export HOME USER="$user" LOGNAME="$user"
 }
 
 # Starts the service, unless it already runs with the current variables.
@@ -235,7 +239,9 @@ start_service() {
 stop_service() {
     discard launch
     end_group keeper
+    interrupt_jobs
     stop_container "$1"
+    [ ! -e "$root/container" ] || [ ! -d "$root/jobs" ] || sh "$root/container" end-jobs 9>&-
     end_processes "$SERVICE_MARK $HOOK_MARK" "$1"
 }
 

@@ -91,6 +91,24 @@ if [ "$verb" = exec ]; then
     exec "$@"
 fi
 
+# Nor does a job or a backup, which can take hours.
+case $verb in
+*-job)
+    read_service
+    unset ANCOR_HAS_RUN
+    shift 4
+    folder=$root/jobs/$1
+    "${verb%-job}_job" "$@"
+    exit
+    ;;
+backup)
+    open_log
+    log backup
+    run_hook
+    exit
+    ;;
+esac
+
 # After a reboot, the keeper may hold the lock for a slow `configure`.
 if [ "$verb" = stop ] && [ -e "$root/unconfigured" ]; then
     end_group keeper

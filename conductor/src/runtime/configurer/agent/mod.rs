@@ -16,7 +16,7 @@ pub(super) use files::{env_file, service_file};
 
 /// Raise this with every edit of the scripts, so that existing instances receive the edit. An agent
 /// is never replaced by an older one. Version 1 is that of ancor 0.1.0.
-pub(crate) const VERSION: u32 = 4;
+pub(crate) const VERSION: u32 = 5;
 
 const PATH: &str = "agent";
 const SCRIPT: &str = concat!(
@@ -26,6 +26,7 @@ const SCRIPT: &str = concat!(
     include_str!("hooks.sh"),
     include_str!("memory.sh"),
     include_str!("keeper.sh"),
+    include_str!("job.sh"),
     include_str!("main.sh"),
 );
 
@@ -87,6 +88,12 @@ impl Agent<'_> {
     /// Returns a command that runs `arguments` as a hook would run. Every version has this verb.
     pub fn exec(&self, arguments: &[&str]) -> Command {
         self.command(&[&["sh", &self.path(), "exec", "0", "0"], arguments].concat())
+    }
+
+    /// Returns a command that calls a verb of `job.sh`. The agent must not be outdated.
+    pub fn job(&self, verb: &str, timeout: Duration, line: &str, arguments: &[&str]) -> Command {
+        let (path, seconds) = (self.path(), timeout.as_secs_f32().to_string());
+        self.command(&[&["sh", &path, verb, "0", &seconds, line], arguments].concat())
     }
 
     fn path(&self) -> String {

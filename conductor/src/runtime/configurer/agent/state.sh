@@ -15,6 +15,7 @@
 #   crashed        exists if the service has exited since the conductor last configured or started it
 #   exits          the number of restarts, the number of short runs in a row, the time of the last start, and why the
 #                  service last exited
+#   jobs           the latest run of each job; see job.sh
 #   pid, keeper, logger   identify the processes of the service, the keeper and the log writer, or are blank
 
 FAILED=11 TIMED_OUT=12 NOT_RUNNING=13 STARTING=15

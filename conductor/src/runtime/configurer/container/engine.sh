@@ -85,8 +85,8 @@ limit_options() {
     case " $supported " in *" cpu "*) [ -z "$cpus" ] || printf '%s\0' "--cpus=$cpus" ;; esac
 }
 
-# Writes the options that the service and `before_rollout` have in common. Without NET_RAW, a container cannot forge its
-# address.
+# Writes the options that the service, `before_rollout` and jobs have in common. Without NET_RAW, a container cannot forge
+# its address.
 write_options() {
     : >"$root/bound"
     {
@@ -108,6 +108,15 @@ with_options() (
     export_long_variables
     exec "$@"
 )
+
+# create_in_turn COMMAND...: a job may create its container at any time, and the files with the options are shared.
+create_in_turn() {
+    { flock 6 && write_options && "$@" >/dev/null; } 6>"$root/options.lock"
+}
+
+with_service_name() {
+    printf '%s\0' "--name=$name" >>"$root/options" && "$@"
+}
 
 choose_image() {
     image=$kept_tag
@@ -136,7 +145,7 @@ ensure_container() {
     remove_container "$name"
     rm -f "$root/completed"
     choose_image
-    write_options && create_with_command >/dev/null || return
+    create_in_turn with_service_name create_with_command || return
     save_health_check
     cp -p "$root/env" "$root/container.created"
     forget_old_images
@@ -169,7 +178,47 @@ stop_container() {
 run_once() {
     remove_container "$name-once"
     choose_image
-    ensure_network && write_options && with_options run --rm "--name=$name-once" --entrypoint=/bin/sh "$image" -c "$1"
+    ensure_network && create_in_turn with_options create --rm "--name=$name-once" --entrypoint=/bin/sh "$image" -c "$1" &&
+        $engine start --attach "$name-once"
+}
+
+# run_job LINE ARGUMENT...: runs a job in a container of its own. An empty LINE runs the image's command.
+run_job() {
+    line=$1
+    shift
+    end_job
+    choose_image
+    # Setting the network up again would close the ports of a running service.
+    is_up || ensure_network || exit 125
+    if [ -n "$line" ]; then
+        create_in_turn with_job_options with_options create --entrypoint=/bin/sh "$image" -c "$line" "$ANCOR_JOB" "$@"
+    else
+        create_in_turn with_job_options create_with_command "$@"
+    fi || exit 125
+    exec $engine start --attach "$name-job-$ANCOR_JOB"
+}
+
+with_job_options() {
+    printf '%s\0' "--name=$name-job-$ANCOR_JOB" "--label=ancor.job-of=$name" "--env=ANCOR_JOB=$ANCOR_JOB" >>"$root/options" && "$@"
+}
+
+end_job() {
+    remove_container "$name-job-$ANCOR_JOB"
+}
+
+end_jobs() {
+    for container in $($engine ps --all --quiet --filter "label=ancor.job-of=$name"); do remove_container "$container"; done
+}
+
+# with_folder backup|restore FOLDER LINE: runs a hook in the service's container, which gets a copy of the folder.
+with_folder() {
+    inside=/tmp/ancor-${2##*/}
+    chmod -R a+rwX "$2" && $engine cp "$2" "$name:$inside" || return
+    $engine exec --env "ANCOR_BACKUP_DIR=$inside" "$name" /bin/sh -c "$3"
+    status=$?
+    [ $status != 0 ] || [ "$1" = restore ] || $engine cp "$name:$inside/." "$2" || status=$?
+    $engine exec --user 0 "$name" /bin/sh -c 'rm -rf /tmp/ancor-archive.*'
+    return $status
 }
 
 # run_inside COMMAND...: runs a command in the service's container.

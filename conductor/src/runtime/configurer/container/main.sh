@@ -33,6 +33,10 @@ check_image() {
 case $verb in
 run) run_container ;;
 once) run_once "$1" ;;
+job) run_job "$@" ;;
+end-job) end_job ;;
+end-jobs) end_jobs ;;
+with-folder) with_folder "$@" ;;
 exec) run_inside "$@" ;;
 exec-if-up) ! is_up || run_inside "$@" ;;
 names) load_names ;;
@@ -53,6 +57,7 @@ idle)
 usage) print_usage ;;
 stop) stop_container "$1" ;;
 remove)
+    end_jobs
     for container in "$name" "$name-once" "$name-seed" "$name-network"; do remove_container "$container"; done
     ! is_up || { echo "$engine could not remove the container $name" && exit 1; }
     remove_network

@@ -183,7 +183,7 @@ impl Settings<'_> {
         });
         arguments.extend(lists.remove("command").unwrap_or_default());
         format!(
-            "create_with_command() {{\nwith_options create \"--name=$name\" {} \"$image\" {}\n}}\n\
+            "create_with_command() {{\nwith_options create {} \"$image\" {} \"$@\"\n}}\n\
              run_ready_program() {{\nrun_inside {}\n}}\n",
             program.unwrap_or_default(),
             words(&arguments),

@@ -1,12 +1,12 @@
 //! Exporting and importing all the state of a store.
 
-use ancor_conductor::Result;
 use ancor_conductor::state::backup;
 use ancor_conductor::state::state_file::{StateFile, StateSummary};
+use ancor_conductor::{Result, backups};
 use axum::http::{Uri, header};
 use axum::response::IntoResponse;
 use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, PartialSchema};
+use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use crate::api::{ApiResult, Body, Caller, Description, Json, Operation, Query, Reply};
 
@@ -61,5 +61,33 @@ impl Operation for ImportState {
         let summary = file.summary();
         backup::import(&caller.context, file, query.replace == Some(true)).await?;
         Ok(summary)
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct FromBackup {
+    /// The backup whose copy of the store is imported. Default: the latest copy.
+    pub id: Option<String>,
+    /// Overwrite a stored environment if the backup has a different one of the same name.
+    #[serde(default)]
+    pub replace: bool,
+}
+
+pub struct ImportBackedUpState;
+
+impl Operation for ImportBackedUpState {
+    const ROUTE: &str = "POST /v1/state/from-backup";
+    const ABOUT: &str = "Import the state from the repository for backups";
+    type Input = Json<FromBackup>;
+    type Reply = Json<StateSummary>;
+
+    async fn run(
+        caller: &Caller,
+        Json(FromBackup { id, replace }): Self::Input,
+    ) -> Result<StateSummary> {
+        let file = backups::read_store(&caller.context, id.as_deref()).await?;
+        let summary = file.summary();
+        backup::import(&caller.context, file, replace).await.map(|()| summary)
     }
 }

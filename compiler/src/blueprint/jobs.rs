@@ -1,0 +1,28 @@
+//! What a blueprint says about its `before` jobs.
+
+use std::collections::BTreeSet;
+
+use super::Blueprint;
+use crate::job::Job;
+use crate::name::{Digest, RoleName};
+
+impl Blueprint {
+    /// Identifies the release for which a `before` job runs once: its role's version or, without
+    /// one, a digest of that role's code and the job's command.
+    pub fn release_for(&self, job: &Job) -> String {
+        let build = &self.roles[&job.role].build;
+        let code = || Digest::of(&(&build.method, &build.hooks, &build.content, &job.run));
+        build.version.clone().unwrap_or_else(|| code().to_string())
+    }
+
+    /// Whether a job of `first` comes before `second`, directly or through the jobs of other roles.
+    /// If that holds both ways, the two roles' jobs run in any order.
+    pub fn has_job_before(&self, first: &RoleName, second: &RoleName) -> bool {
+        let (mut reached, mut next) = (BTreeSet::new(), vec![first]);
+        while let Some(role) = next.pop() {
+            let later = self.jobs.values().filter(|it| it.role == *role).flat_map(|it| &it.before);
+            next.extend(later.filter(|it| reached.insert(*it)));
+        }
+        reached.contains(second)
+    }
+}

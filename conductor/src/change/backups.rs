@@ -1,0 +1,177 @@
+//! The backups of a change: those that precede its first step, and those that its steps take.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ancor_compiler::name::RoleName;
+use ancor_compiler::plan::Plan;
+use ancor_compiler::target::{Purpose, Target};
+
+use super::run::progress;
+use super::{Change, ChangeError};
+use crate::executor::Controls;
+use crate::runtime::backups::{Online, StepBackups, has_hook};
+use crate::runtime::repository::{Access, Backup, BackupReason, Repository};
+use crate::state::{Context, Environment, backup};
+use crate::{Result, notify};
+
+/// A role whose `backup` hook runs before a change.
+pub(super) struct BackupFirst {
+    /// The role's name before the change, and after it.
+    names: [RoleName; 2],
+    /// False if its data may be lost already, and the user has accepted that.
+    is_required: bool,
+}
+
+/// Chooses the roles to back up first, and returns the plan's notes on backups.
+pub(super) fn choose(
+    context: &Context,
+    environment: &Environment,
+    target: &Target,
+    plan: &Plan,
+    is_healthy: impl Fn(&RoleName) -> bool,
+) -> (Vec<BackupFirst>, Vec<String>) {
+    if context.config.backups.is_none() {
+        let asking = target.blueprint.roles.iter().filter(|it| it.1.backup.is_some());
+        let warning =
+            |name| format!("WARNING: {name} is not backed up, because ancor.yaml has no `backups`");
+        return (Vec::new(), asking.map(|it| warning(it.0)).collect());
+    }
+    let model = environment.model.renamed(&target.renames);
+    let at_risk =
+        if target.restores.is_empty() { model.roles_at_risk(target) } else { BTreeSet::new() };
+    let lost = plan
+        .data_loss
+        .iter()
+        .filter_map(|it| model.instance_named(it))
+        .map(|it| &it.placement.role);
+    let lost: BTreeSet<_> = lost.map(|it| target.blueprint.master_of(it).unwrap_or(it)).collect();
+    let (mut chosen, mut notes) = (Vec::new(), Vec::new());
+    for &role in
+        at_risk.union(&lost).filter(|it| target.restores.iter().all(|other| other.role != ***it))
+    {
+        let old = target.renames.iter().find(|it| it.1 == role).map_or(role, |it| it.0);
+        let is_copied = target.backups.iter().any(|id| model.instances[id].placement.role == *role);
+        if has_hook(environment, old) {
+            let is_required = !lost.contains(role) || is_healthy(old);
+            chosen.push(BackupFirst { names: [old.clone(), role.clone()], is_required });
+            notes.push(format!("{role} is backed up before the first step"));
+        } else if !is_copied && lost.contains(role) {
+            notes.push(format!(
+                "WARNING: {role} is not backed up first, because it has no `backup` hook"
+            ));
+        } else if !is_copied {
+            notes.push(format!(
+                "{role} is not backed up first, because it has neither `backup` nor a `backup` hook"
+            ));
+        }
+    }
+    (chosen, notes)
+}
+
+impl Change<'_> {
+    /// Takes the backups that come first, and reads all that the change will restore. Returns what the
+    /// plan's steps need, if any of them uses the repository.
+    pub(super) async fn prepare_backups(
+        &self,
+        controls: &Controls<'_>,
+    ) -> Result<Option<Arc<StepBackups>>> {
+        let (context, target) = (self.context, &self.revision.target);
+        let has_steps = !target.backups.is_empty() || !target.restores.is_empty();
+        if self.backups.is_some() || !has_steps && self.backups_first.is_empty() {
+            return Ok(self.backups.clone());
+        }
+        let report = &|text: &str| progress(controls, text);
+        let only_reads = target.backups.is_empty() && self.backups_first.is_empty();
+        let access = if only_reads { Access::Read } else { Access::Write };
+        let repository = match Repository::open(context, access, report).await {
+            Err(error) if !has_steps => {
+                return self.go_without(error, true, controls).map(|()| None);
+            }
+            repository => repository?,
+        };
+        for restore in &target.restores {
+            report(&format!("Reading the backup {}.", restore.backup));
+            for archive in restore.archives.values().flatten() {
+                repository.check(archive).await?;
+            }
+        }
+        let (environment, reason) = (&self.environment, BackupReason::Change);
+        let online = Online { context, environment, repository: &repository, reason };
+        for BackupFirst { names, is_required } in &self.backups_first {
+            let role = names.iter().find(|it| has_hook(environment, it)).unwrap_or(&names[1]);
+            report(&format!("Backing up {role}."));
+            match online.take(role).await {
+                Ok(backup) => self.report_and_prune(&repository, &backup, controls).await,
+                Err(error) => self.go_without(error, *is_required, controls)?,
+            }
+        }
+        if !has_steps {
+            return Ok(None);
+        }
+        let state = backup::export(context).await?.to_text();
+        Ok(Some(StepBackups::new(repository, context.store.clone(), state).into()))
+    }
+
+    fn go_without(
+        &self,
+        error: crate::Error,
+        is_required: bool,
+        controls: &Controls<'_>,
+    ) -> Result<()> {
+        if is_required && !self.plan.waivers.force {
+            return Err(ChangeError::NotBackedUpFirst(error.into()).into());
+        }
+        progress(controls, &format!("warning: {error}"));
+        Ok(())
+    }
+
+    pub(super) fn backup_reason(&self) -> BackupReason {
+        match (self.revision.target.purpose, &self.revision.cause) {
+            (Purpose::Backup, None) => BackupReason::Manual,
+            (Purpose::Backup, Some(_)) => BackupReason::Schedule,
+            (Purpose::Restore, _) => BackupReason::Restore,
+            _ => BackupReason::Change,
+        }
+    }
+
+    /// Releases the repository. Fails if the backups were the purpose of the change, and one has failed.
+    pub(super) async fn finish_backups(&mut self, controls: &Controls<'_>) -> Result<()> {
+        let Some(backups) = self.backups.take() else { return Ok(()) };
+        let mut failures = Vec::new();
+        for outcome in backups.outcomes().await {
+            match outcome {
+                Ok(backup) => self.report_and_prune(&backups.repository, &backup, controls).await,
+                Err(error) if self.revision.target.purpose == Purpose::Backup => {
+                    failures.push(error)
+                }
+                Err(error) => progress(controls, &format!("warning: {error}")),
+            }
+        }
+        for error in &failures {
+            notify::failure(self.context, &self.environment.name, "a backup", error.to_string())
+                .await?;
+        }
+        failures
+            .into_iter()
+            .next()
+            .map_or(Ok(()), |it| Err(ChangeError::BackupFailed(it.into()).into()))
+    }
+
+    /// A restore prunes nothing, since the backup that it loads could be the one too many.
+    async fn report_and_prune(
+        &self,
+        repository: &Repository,
+        backup: &Backup,
+        controls: &Controls<'_>,
+    ) {
+        progress(controls, &format!("Backed up {} as {}.", backup.role, backup.id));
+        if self.revision.target.purpose != Purpose::Restore {
+            let roles = &self.revision.target.blueprint.roles;
+            let keep = roles.get(&backup.role).and_then(|it| it.backup.as_ref()?.keep);
+            if let Err(error) = repository.prune(backup, keep).await {
+                progress(controls, &format!("warning: {error}"));
+            }
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Records how each role's backups have gone, so that reporting them needs no access to the repository.
+
+use std::collections::BTreeMap;
+
+use ancor_compiler::name::RoleName;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Notes, decode, put, record};
+use crate::Result;
+
+/// A record's key is the role.
+pub(crate) const KIND: &str = "backup";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct LastBackup {
+    /// The id of the last good backup.
+    pub id: Option<String>,
+    /// When that backup began.
+    pub created_at: Option<Timestamp>,
+    /// Why the latest attempt failed, if it did.
+    pub error: Option<String>,
+}
+
+impl Notes<'_> {
+    pub async fn last_backups(&self) -> Result<BTreeMap<RoleName, LastBackup>> {
+        let records = self.read(KIND).await?;
+        records.iter().map(|it| Ok((it.key.as_str().into(), decode(it)?))).collect()
+    }
+
+    pub async fn set_last_backup(&self, role: &RoleName, last: &LastBackup) -> Result<()> {
+        self.write(vec![put(KIND, role.to_string(), Some(last))?]).await
+    }
+
+    pub async fn record_backup_failure(&self, role: &RoleName, error: String) -> Result<()> {
+        let last = record::get(self.store, &self.space, KIND, role.as_str()).await?;
+        self.set_last_backup(role, &LastBackup { error: Some(error), ..last.unwrap_or_default() })
+            .await
+    }
+}
