@@ -54,11 +54,7 @@ pub enum Error {
     #[error("the plan was not proved safe, so it will not run. This is a bug in ancor. {0}")]
     Unproved(#[from] Violation),
     /// An empty `failures` means that the change was halted.
-    #[error(
-        "the change is unfinished. If the spec or its files are at fault, correct them and run \
-         `ancor up SPEC`, or undo the change with `ancor environment rollback`. Otherwise resume \
-         it with `ancor environment commit`. `ancor instance logs NAME` shows an instance's output"
-    )]
+    #[error("{}", advice_for(failures))]
     Unfinished { failures: Vec<StepFailure> },
     /// The change has ended or was rolled back, and the system is not in the requested state.
     #[error("{0}")]
@@ -140,6 +136,17 @@ impl Error {
     pub fn io(action: &'static str, path: impl AsRef<Path>) -> impl FnOnce(std::io::Error) -> Self {
         move |cause| Error::Io { action, path: path.as_ref().into(), cause }
     }
+}
+
+fn advice_for(failures: &[StepFailure]) -> &'static str {
+    if failures.iter().any(|it| it.step.kind == "restore") {
+        return "the restore is unfinished, and the data may be half overwritten. Remove the cause and \
+                resume it with `ancor environment commit`, or load other data with `ancor backup \
+                restore ID`. `ancor instance logs NAME` shows an instance's output";
+    }
+    "the change is unfinished. If the spec or its files are at fault, correct them and run \
+     `ancor up SPEC`, or undo the change with `ancor environment rollback`. Otherwise resume \
+     it with `ancor environment commit`. `ancor instance logs NAME` shows an instance's output"
 }
 
 /// Returns the first `max` items as text, followed by a count of the rest.

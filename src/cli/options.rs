@@ -67,10 +67,10 @@ pub struct PlanOptions {
     #[arg(long, value_name = "ROLE", num_args = 0..=1)]
     #[arg(require_equals = true, default_missing_value = "*")]
     allow_downtime: Vec<String>,
-    /// Accept that a stateful instance is destroyed with its data, or starts without a lost volume
+    /// Accept that a stateful instance is destroyed with its data, starts without a lost volume, or keeps half-restored data
     #[arg(long)]
     allow_data_loss: bool,
-    /// Continue if a leaving instance cannot be reached, or if its hooks fail
+    /// Continue if a leaving instance cannot be reached, if its hooks fail, or if an automatic backup fails
     #[arg(long)]
     force: bool,
     /// Plan from the stored state, without checking the instances first. The commit still checks

@@ -75,7 +75,9 @@ pub fn render(plan: &PlanReport) -> String {
         lines.push(format!("Data loss, {waiver} --allow-data-loss: {}", joined(&plan.data_loss)));
     }
     if plan.waivers.force {
-        lines.push("Failures of leaving instances are waived by --force.".into());
+        lines.push(
+            "Failures of leaving instances and of automatic backups are waived by --force.".into(),
+        );
     }
     lines.join("\n") + &notes(plan)
 }

@@ -59,7 +59,7 @@ impl Cli {
         let now = self.call::<Instruct>((self.slug(), Json(instruction.clone()))).await?;
         let text = match (instruction, now.expires_at) {
             (Instruction::Pause, _) => format!(
-                "The supervisor only checks {name} now. A change that it has begun continues."
+                "The supervisor starts no change in {name} now. A change that it has begun continues, and so do scheduled jobs."
             ),
             (Instruction::Resume, _) => format!("The supervisor manages {name} again."),
             (_, Some(at)) => {

@@ -48,7 +48,13 @@ impl Cli {
                 let volume = VolumePath(self.environment.clone(), name.clone());
                 let options = Query(Purge { backup: no_backup.then_some(false) });
                 let purged = self.call::<PurgeVolume>((Path(volume), options)).await?;
-                done(self.json, &purged, format!("Deleted the volume {name}."))
+                let saved =
+                    purged.backup.as_ref().map(|id| format!(" Its data is in the backup {id}."));
+                done(
+                    self.json,
+                    &purged,
+                    format!("Deleted the volume {name}.{}", saved.unwrap_or_default()),
+                )
             }
         }
     }

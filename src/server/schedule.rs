@@ -8,8 +8,9 @@ use ancor_conductor::{Error, backups};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use jiff::Timestamp;
-use tokio::sync::mpsc::UnboundedSender;
-use tokio::time::{MissedTickBehavior, sleep};
+use tokio::sync::Mutex;
+use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::time::sleep;
 
 use super::failures::ErrorLog;
 use super::state::Server;
@@ -24,31 +25,45 @@ pub(super) async fn run_due_tasks<'a>(
     name: &'a str,
     changes: UnboundedSender<StagedWork<'a>>,
 ) {
-    let (mut running, mut unfinished) = (FuturesUnordered::new(), BTreeSet::new());
-    let mut logs = BTreeMap::<Option<ScheduledTask>, ErrorLog>::new();
-    let mut ticks = tokio::time::interval(POLL_INTERVAL);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        tokio::select! {
-            _ = ticks.tick() => {
-                let now = Timestamp::now();
-                let due = match due_tasks(&server.context, name, now).await {
-                    Err(Error::NotFound { .. }) => continue,
-                    due => logs.entry(None).or_default().check(&format!("cannot read the schedules of {name}"), due),
-                };
-                for task in due.into_iter().flatten().filter(|it| unfinished.insert(it.clone())) {
+    // The store is polled apart from the tasks, because a task may hold a lock that the poll needs.
+    let (sender, mut due) = mpsc::unbounded_channel();
+    let unfinished = Mutex::new(BTreeSet::new());
+    let watch = async {
+        let mut log = ErrorLog::default();
+        loop {
+            let now = Timestamp::now();
+            // A task that ends during the poll may still be listed, and must not start again.
+            let running = unfinished.lock().await.clone();
+            let tasks = match due_tasks(&server.context, name, now).await {
+                Err(Error::NotFound { .. }) => None,
+                tasks => log.check(&format!("cannot read the schedules of {name}"), tasks),
+            };
+            for task in tasks.into_iter().flatten().filter(|it| !running.contains(it)) {
+                unfinished.lock().await.insert(task.clone());
+                let _ = sender.send((task, now));
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    };
+    let run = async {
+        let mut running = FuturesUnordered::new();
+        let mut logs = BTreeMap::<ScheduledTask, ErrorLog>::new();
+        loop {
+            tokio::select! {
+                Some((task, now)) = due.recv() => {
                     running.push(Box::pin(async move { (task.run(&server.context, name, now).await, task) }));
                 }
-            }
-            Some((outcome, task)) = running.next() => {
-                unfinished.remove(&task);
-                let what = format!("{task} of {name} has failed");
-                if let Some(Some(change)) = logs.entry(Some(task)).or_default().check(&what, outcome) {
-                    let _ = changes.send(change);
+                Some((outcome, task)) = running.next() => {
+                    unfinished.lock().await.remove(&task);
+                    let what = format!("{task} of {name} has failed");
+                    if let Some(Some(change)) = logs.entry(task).or_default().check(&what, outcome) {
+                        let _ = changes.send(change);
+                    }
                 }
             }
         }
-    }
+    };
+    tokio::join!(watch, run);
 }
 
 /// Never returns.

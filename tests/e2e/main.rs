@@ -5,6 +5,7 @@
 //! it needs. Modules named `extended` hold soak tests, large deployments and repeated scenarios,
 //! which run only with `tests/run --all`. The same applies to code behind `provided::is_extended`.
 
+mod backups;
 mod browser;
 mod cli;
 mod clouds;

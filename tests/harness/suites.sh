@@ -3,7 +3,7 @@
 
 QUICK=(lint crates cli schema disk)
 # These suites are slow, or use a real service.
-SLOW=(faults local notify puppet install browser mongodb schemathesis upgrade docker hosts clouds)
+SLOW=(faults local backups notify puppet install browser mongodb schemathesis upgrade docker hosts clouds)
 
 # The suites that need only Rust and python3.
 RUST=(crates cli faults local)
@@ -22,6 +22,7 @@ FAULT_MODULES=(crashes deaths rotations)
 # The module of tests/e2e that holds each suite. `cli` has the other modules.
 declare -A MODULES=(
     [local]=local
+    [backups]=backups
     [notify]=notify
     [puppet]=puppet
     [schema]=schema
@@ -89,6 +90,9 @@ set_up_crates() { set_up_cli; }
 set_up_faults() { set_up_cli; }
 set_up_local() { need openssl && set_up_cli; }
 
+# moto stands in for S3, and a mount namespace provides a small disk for the repository.
+set_up_backups() { need restic && need_moto && set_up_disk; }
+
 set_up_notify() { need_from_pypi notify aiosmtpd==1.4.6 standardwebhooks==1.0.0; }
 
 # The modules are those of tests/e2e/puppet/control-repo/Puppetfile.
@@ -133,7 +137,7 @@ set_up_schemathesis() { need_from_pypi schemathesis schemathesis==4.32.5; }
 set_up_upgrade() { need git && set_up_docker; }
 
 set_up_docker() {
-    need docker docker.io && need mmdebstrap && need wrk || return
+    need docker docker.io && need mmdebstrap && need wrk && need restic || return
     # mmdebstrap needs newuidmap to work without root.
     ((EUID == 0)) || need newuidmap uidmap || return
     # Other distributions do not have the keys of Debian's archive.
@@ -149,5 +153,7 @@ need_compose() {
 
 set_up_hosts() { set_up_upgrade && need ssh openssh-client; }
 
+set_up_clouds() { set_up_docker && need ssh openssh-client && need_moto; }
+
 # moto's `server` extra would install the dependencies of all its services, so Flask is named here.
-set_up_clouds() { set_up_docker && need ssh openssh-client && need_from_pypi moto 'moto[ec2,iam]==5.2.7' flask flask-cors; }
+need_moto() { need_from_pypi moto 'moto[ec2,iam,s3]==5.2.7' flask flask-cors; }

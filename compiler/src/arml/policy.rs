@@ -146,6 +146,11 @@ pub(super) fn schedule<'a>(reader: &mut Reader<'a>, fields: &Fields<'a>) -> Opti
         }
         Some(name)
     });
+    if let Some(entry) = fields.get("timezone").filter(|_| fields.get("cron").is_none()) {
+        reader
+            .error("bad-cron", entry.key_span, "`timezone` has no effect without `cron`".into())
+            .with_help("add `cron`, or remove this key");
+    }
     Some(Schedule { cron: cron?.into(), timezone: timezone.unwrap_or("UTC").into() })
 }
 

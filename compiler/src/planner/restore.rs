@@ -25,8 +25,9 @@ pub(super) fn plan_in_stages(
     for (nth, stage) in stages.iter().enumerate() {
         let steps = match stage {
             RestoreStage::Plan { stopped: roles, started } => {
-                let stage = model.stage_target(target, [roles, started], nth == 0);
-                let plan = plan_stage(&model, &stage, nth + 1 == stages.len())?;
+                let is_last = nth + 1 == stages.len();
+                let stage = model.stage_target(target, [roles, started], [nth == 0, is_last]);
+                let plan = plan_stage(&model, &stage, is_last)?;
                 model.adopt(&stage);
                 stopped.extend(stage.suspended);
                 plan.changes.into_iter().for_each(|it| merge(&mut changes, it));
@@ -78,6 +79,13 @@ fn steps_for<'a>(ids: impl Iterator<Item = &'a InstanceId>, operation: &Operatio
 /// An instance is listed once. Being added or removed says more than being reconfigured.
 fn merge(changes: &mut BTreeMap<String, Change>, change: Change) {
     match changes.get_mut(&change.instance) {
+        // The last stage gives back a public address that an earlier one has taken away.
+        Some(known)
+            if (known.action, change.action) == (ChangeAction::Unexpose, ChangeAction::Expose) =>
+        {
+            known.action = ChangeAction::Reconfigure
+        }
+        Some(_) if matches!(change.action, ChangeAction::Expose | ChangeAction::Unexpose) => {}
         Some(known) if change.action == ChangeAction::Reconfigure => {
             known.restart |= change.restart
         }

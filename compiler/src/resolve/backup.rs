@@ -59,8 +59,7 @@ impl Resolver<'_> {
 pub(super) fn advise(spec: &Spec, blueprint: &Blueprint) -> Vec<Diagnostic> {
     let warnings = spec.roles().iter().filter_map(|role| {
         let ((policy, span), build) = (role.backup.as_ref()?, &blueprint.roles[&role.slug].build);
-        let stops_it = build.options.backup_hooks.is_none() && role.min == 1;
-        (stops_it && policy.schedule.is_some() && !policy.allows_downtime).then(|| {
+        (role.min == 1 && policy.is_refused_for_one_instance(build)).then(|| {
             let message = format!("a backup of `{}` stops its only instance", role.slug);
             let help = "scheduled backups fail until you add `allow_downtime: true` here, or give \
                         the implementation `backup` and `restore` hooks";

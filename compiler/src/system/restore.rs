@@ -73,12 +73,13 @@ impl SystemModel {
         stages
     }
 
-    /// The target of a stage that begins with this model. Only the first stage applies faults.
+    /// The target of a stage that begins with this model. Only the first stage applies faults, and only
+    /// the last gives a restored role its public addresses.
     pub(crate) fn stage_target(
         &self,
         whole: &Target,
         [stopped, started]: [&BTreeSet<&RoleName>; 2],
-        is_first: bool,
+        [is_first, is_last]: [bool; 2],
     ) -> Target {
         let mut target = Target { restores: Vec::new(), backups: BTreeSet::new(), ..whole.clone() };
         if !is_first {
@@ -91,6 +92,10 @@ impl SystemModel {
                 && (started.contains(&it.role) || present.contains(&it.role))
         };
         target.instances.retain(runs);
+        let is_restored = |role: &RoleName| whole.restores.iter().any(|it| it.role == *role);
+        for it in target.instances.iter_mut().filter(|it| !is_last && is_restored(&it.role)) {
+            it.public_address = None;
+        }
         for it in existing().filter(|it| stopped.contains(&it.placement.role)) {
             match it.phase {
                 _ if whole.withdrawn.iter().any(|other| other.id == it.placement.id) => {}

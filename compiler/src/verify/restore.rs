@@ -28,7 +28,11 @@ pub(super) fn prove_in_stages(
         let steps = stage_steps(plan, &order, first, count)?;
         match stage {
             RestoreStage::Plan { stopped, started } => {
-                let own = model.stage_target(target, [stopped, started], nth == 0);
+                let own = model.stage_target(
+                    target,
+                    [stopped, started],
+                    [nth == 0, nth + 1 == stages.len()],
+                );
                 let part =
                     Plan { steps: steps.clone(), waivers: plan.waivers.clone(), ..Plan::default() };
                 gates.add_all(prove(&model, &own, &part)?, first);

@@ -9,7 +9,7 @@ use ancor_compiler::diagnostic::Source;
 use serde_json::Value;
 
 /// Each mapping's path in the schema, and a spec that has `KEYS` in place of that mapping.
-const MAPPINGS: [(&str, &str); 18] = [
+const MAPPINGS: [(&str, &str); 20] = [
     ("", "KEYS"),
     ("/definitions/goal", "{ roles: { a: }, goals: { a: KEYS } }"),
     ("/definitions/parameter", "{ roles: { a: }, parameters: { a: KEYS } }"),
@@ -25,6 +25,8 @@ const MAPPINGS: [(&str, &str); 18] = [
     ("/definitions/scale", "roles: { a: { scale: KEYS } }"),
     ("/definitions/window", "roles: { a: { scale: { schedule: [KEYS] } } }"),
     ("/definitions/rotate", "roles: { a: { rotate: KEYS } }"),
+    ("/definitions/backup", "roles: { a: { backup: KEYS } }"),
+    ("/definitions/job", "{ roles: { a: }, jobs: { b: KEYS } }"),
     ("/definitions/volume", "roles: { a: { volumes: { a: KEYS } } }"),
     ("/definitions/external", "roles: { a: { external: KEYS } }"),
     ("/definitions/member", "roles: { a: { external: { members: [KEYS] } } }"),

@@ -11,9 +11,8 @@ use crate::change::{ChangeError, check_backup_role};
 use crate::runtime::backups::{Online, has_hook};
 use crate::runtime::repository::{self, Access, Repository};
 pub use crate::runtime::repository::{Backup, BackupReason, list};
-use crate::state::last_backups::LastBackup;
 use crate::state::state_file::StateFile;
-use crate::state::{Context, Environment, backup, catalogue, kinds, token};
+use crate::state::{Context, Environment, backup, catalogue, key_record, kinds, token};
 use crate::{Error, Result, notify};
 pub use verify::verify;
 
@@ -138,17 +137,24 @@ pub async fn back_up_store_if_changed(
     {
         return Ok(());
     }
-    let repository = Repository::open(context, Access::Write, &|_| {}).await?;
-    repository.back_up_store(&backup::export(context).await?.to_text()).await?;
+    back_up_store(context).await?;
     *seen = now;
     Ok(())
+}
+
+pub(crate) async fn back_up_store(context: &Context) -> Result<()> {
+    let repository = Repository::open(context, Access::Write, &|_| {}).await?;
+    repository.back_up_store(&backup::export(context).await?.to_text()).await.map(drop)
 }
 
 /// Reads the store as a backup has it, by default the latest.
 pub async fn read_store(context: &Context, id: Option<&str>) -> Result<StateFile> {
     let inventory = repository::inventory(context).await?;
     match id.or(inventory.latest_record()).filter(|it| inventory.has_record(it)) {
-        Some(id) => repository::read_state(context, id).await,
+        Some(id) => {
+            let file = repository::read_state(context, id).await?;
+            key_record::check_key_of_backup(context, &file).map(|()| file)
+        }
         None => Err(Error::not_found(
             "backup",
             id.unwrap_or("of the store"),
@@ -178,11 +184,10 @@ pub async fn delete(context: &Context, id: &str) -> Result<Backup> {
     {
         let is_its = |it: &Backup| {
             (&it.environment_id, &it.role) == (&backup.environment_id, &backup.role)
-                && it.reason != BackupReason::Purge
+                && ![BackupReason::Purge, BackupReason::Restore].contains(&it.reason)
         };
-        let (id, created_at) =
-            list(context).await?.into_iter().rfind(is_its).map(|it| (it.id, it.created_at)).unzip();
-        notes.set_last_backup(&backup.role, &LastBackup { id, created_at, error: None }).await?;
+        let last = list(context).await?.into_iter().rfind(is_its).map(|it| it.as_last());
+        notes.set_last_backup(&backup.role, &last.unwrap_or_default()).await?;
     }
     Ok(backup)
 }

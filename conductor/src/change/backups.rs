@@ -47,6 +47,11 @@ pub(super) fn choose(
         .map(|it| &it.placement.role);
     let lost: BTreeSet<_> = lost.map(|it| target.blueprint.master_of(it).unwrap_or(it)).collect();
     let (mut chosen, mut notes) = (Vec::new(), Vec::new());
+    for (name, role) in target.blueprint.roles.iter().filter(|it| target.count_of(it.0) == 1) {
+        if role.backup.as_ref().is_some_and(|it| it.is_refused_for_one_instance(&role.build)) {
+            notes.push(format!("WARNING: the scheduled backups of {name} will fail, because they would stop its only instance. Add `allow_downtime: true` to its `backup`"));
+        }
+    }
     for &role in
         at_risk.union(&lost).filter(|it| target.restores.iter().all(|other| other.role != ***it))
     {
@@ -137,16 +142,27 @@ impl Change<'_> {
 
     /// Releases the repository. Fails if the backups were the purpose of the change, and one has failed.
     pub(super) async fn finish_backups(&mut self, controls: &Controls<'_>) -> Result<()> {
-        let Some(backups) = self.backups.take() else { return Ok(()) };
         let mut failures = Vec::new();
-        for outcome in backups.outcomes().await {
-            match outcome {
-                Ok(backup) => self.report_and_prune(&backups.repository, &backup, controls).await,
-                Err(error) if self.revision.target.purpose == Purpose::Backup => {
-                    failures.push(error)
+        if let Some(backups) = self.backups.take() {
+            for outcome in backups.outcomes().await {
+                match outcome {
+                    Ok(backup) => {
+                        self.report_and_prune(&backups.repository, &backup, controls).await
+                    }
+                    Err(error) if self.revision.target.purpose == Purpose::Backup => {
+                        failures.push(error)
+                    }
+                    Err(error) => progress(controls, &format!("warning: {error}")),
                 }
-                Err(error) => progress(controls, &format!("warning: {error}")),
             }
+            self.remember_restored(&backups.repository).await?;
+        }
+        // The change's backups have the store from before it, which names instances that are gone.
+        if self.uses_repository
+            && self.revision.target.purpose != Purpose::Backup
+            && let Err(error) = Box::pin(crate::backups::back_up_store(self.context)).await
+        {
+            progress(controls, &format!("warning: {error}"));
         }
         for error in &failures {
             notify::failure(self.context, &self.environment.name, "a backup", error.to_string())
@@ -158,15 +174,37 @@ impl Change<'_> {
             .map_or(Ok(()), |it| Err(ChangeError::BackupFailed(it.into()).into()))
     }
 
-    /// A restore prunes nothing, since the backup that it loads could be the one too many.
+    /// Names the backups that the steps of a failed change have taken, and releases the repository.
+    pub(super) async fn abandon_backups(&mut self, controls: &Controls<'_>) {
+        let Some(backups) = self.backups.take() else { return };
+        backups.outcomes().await.iter().flatten().for_each(|it| report(it, controls));
+    }
+
+    /// An environment that was lost knows nothing of its backups, except the one that it came from.
+    async fn remember_restored(&self, repository: &Repository) -> Result<()> {
+        let notes = self.context.notes(&self.environment.name);
+        let known = notes.last_backups().await?;
+        for restore in
+            self.revision.target.restores.iter().filter(|it| !known.contains_key(&it.role))
+        {
+            let backup = repository.find(&restore.backup)?;
+            if backup.environment == self.environment.name {
+                notes.set_last_backup(&restore.role, &backup.as_last()).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A restore prunes nothing, since the backup that it loads could be the one too many. Nor does a
+    /// change that follows an unfinished one, whose backup may be the last from before a failed migration.
     async fn report_and_prune(
         &self,
         repository: &Repository,
         backup: &Backup,
         controls: &Controls<'_>,
     ) {
-        progress(controls, &format!("Backed up {} as {}.", backup.role, backup.id));
-        if self.revision.target.purpose != Purpose::Restore {
+        report(backup, controls);
+        if self.revision.target.purpose != Purpose::Restore && !self.follows_unfinished {
             let roles = &self.revision.target.blueprint.roles;
             let keep = roles.get(&backup.role).and_then(|it| it.backup.as_ref()?.keep);
             if let Err(error) = repository.prune(backup, keep).await {
@@ -174,4 +212,8 @@ impl Change<'_> {
             }
         }
     }
+}
+
+fn report(backup: &Backup, controls: &Controls<'_>) {
+    progress(controls, &format!("Backed up {} as {}.", backup.role, backup.id));
 }

@@ -89,6 +89,11 @@ pub enum ChangeError {
     )]
     UnfinishedChange { environment: String },
     #[error(
+        "a change to `{environment}` is unfinished. Undo it with `ancor environment rollback`, or \
+        finish it with `ancor environment commit`, and then restore the backup"
+    )]
+    RestoreDuringChange { environment: String },
+    #[error(
         "this spec shares no goal with the one in `{environment}`, so it would replace that \
         system. Name another environment with -e, or add --replace-spec"
     )]

@@ -50,6 +50,6 @@ pub(crate) use stage::{stage_leased, stage_trigger};
 pub use staged::Change;
 pub use takeover::{Orphans, find_orphans, halt, take_over};
 pub(crate) use volumes::destroy_scratch_environment;
-pub use volumes::purge_volume;
+pub use volumes::{PurgedVolume, purge_volume};
 pub use withdrawal::StagedWithdrawal;
 pub(crate) use withdrawal::stage_withdrawal;

@@ -62,7 +62,7 @@ impl Change<'_> {
         }
         let outcome = self.run_to_end(lease, controls).await;
         // A rollback may follow, and need the repository.
-        self.backups = None;
+        self.abandon_backups(controls).await;
         if outcome.is_ok() && self.revision.target.purpose != Purpose::Teardown {
             self.upgrade_agents(controls).await?;
         }
@@ -212,6 +212,7 @@ impl Change<'_> {
             preparing.await
         };
         let (backups, mut withdrawn) = self.withdrawing_during(lease, controls, preparing).await?;
+        self.uses_repository |= backups.is_some() || !self.backups_first.is_empty();
         (self.backups, self.backups_first) = (backups, Vec::new());
         self.reload_after(&withdrawn).await?;
         if !has_begun {

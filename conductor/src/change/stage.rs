@@ -193,6 +193,7 @@ pub(crate) async fn stage_leased<'c>(
             environment.model.instances.values().filter(|it| it.placement.role == *role);
         members.all(|it| live.is_healthy(it))
     };
+    let follows_unfinished = environment.active.is_some();
     let (backups_first, on_backups) =
         backups::choose(context, &environment, &target, &plan, is_healthy);
     let is_new = |it: &String| !plan.notes.contains(it);
@@ -241,5 +242,7 @@ pub(crate) async fn stage_leased<'c>(
         manual_repair: None,
         backups_first,
         backups: None,
+        uses_repository: false,
+        follows_unfinished,
     })
 }

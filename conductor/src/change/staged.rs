@@ -56,6 +56,9 @@ pub struct Change<'a> {
     pub(super) backups_first: Vec<BackupFirst>,
     /// Holds the repository while a plan with backup or restore steps runs.
     pub(super) backups: Option<Arc<StepBackups>>,
+    pub(super) uses_repository: bool,
+    /// Whether a change was unfinished when this one was planned.
+    pub(super) follows_unfinished: bool,
 }
 
 impl Change<'_> {

@@ -5,7 +5,9 @@ use ancor_compiler::system::{Key, Phase};
 use ancor_sites::provider::Provider;
 use ancor_store::Write;
 use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
 use tokio::process::ChildStdin;
+use utoipa::ToSchema;
 
 use super::ChangeError;
 use crate::query::{VolumeRow, volume_rows};
@@ -16,13 +18,22 @@ use crate::state::environment::check_name;
 use crate::state::{Context, Environment, ProtectedAction, backup, kinds};
 use crate::{Error, Result};
 
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct PurgedVolume {
+    #[serde(flatten)]
+    pub volume: VolumeRow,
+    /// The id of the backup that was taken first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backup: Option<String>,
+}
+
 /// With `backs_up`, a volume that has data is backed up first, if there is a repository.
 pub async fn purge_volume(
     context: &Context,
     name: &str,
     volume: &str,
     backs_up: bool,
-) -> Result<VolumeRow> {
+) -> Result<PurgedVolume> {
     check_name(name)?;
     let lease = context.store.lease(name).await?;
     kinds::refuse_unknown_kinds(context, name).await?;
@@ -37,13 +48,18 @@ pub async fn purge_volume(
     }
     let host = environment.model.volumes[&row.name].host;
     let provider = sites::connect_provider(context, &environment, &row.site).await?;
+    let mut backup = None;
     if backs_up && context.config.backups.is_some() && environment.model.volumes[&row.name].has_data
     {
         let saved = Box::pin(back_up(context, &environment, &*provider, &row.name)).await;
-        saved.map_err(|it| ChangeError::NotBackedUpBeforePurge {
-            volume: volume.into(),
-            why: describe(&it),
-        })?;
+        backup = Some(
+            saved
+                .map_err(|it| ChangeError::NotBackedUpBeforePurge {
+                    volume: volume.into(),
+                    why: describe(&it),
+                })?
+                .id,
+        );
     }
     provider.remove_volume(&row.name, host).await?;
 
@@ -55,7 +71,7 @@ pub async fn purge_volume(
         true => vec![Write::DeleteAll],
         false => vec![header, environment.write_record(&key)?],
     };
-    Ok(context.store.write(&lease, batch).await.map(|()| row)?)
+    Ok(context.store.write(&lease, batch).await.map(|()| PurgedVolume { volume: row, backup })?)
 }
 
 async fn back_up(
@@ -63,7 +79,7 @@ async fn back_up(
     environment: &Environment,
     provider: &dyn Provider,
     id: &VolumeId,
-) -> Result<()> {
+) -> Result<Backup> {
     let (volume, repository) =
         (&environment.model.volumes[id], Repository::open(context, Access::Write, &|_| {}).await?);
     // The volume of a replica can be restored into its master.
@@ -74,7 +90,7 @@ async fn back_up(
         async |output: &mut ChildStdin| Ok(provider.read_volume(id, volume.host, output).await?);
     let saved = repository.add_archive(&backup, read).await?;
     backup.add(volume.index, Some(&volume.key), saved);
-    repository.complete(backup, &backup::export(context).await?.to_text()).await.map(drop)
+    repository.complete(backup, &backup::export(context).await?.to_text()).await
 }
 
 /// Destroys the instances, volumes and networks of a scratch environment, without running hooks.

@@ -52,6 +52,30 @@ pub(super) fn find(project: &Project, mentions: &[Mention], exports: &[Exports])
     all
 }
 
+/// Picks the services that become jobs, and turns the links to them into their `before`.
+///
+/// Each job lists its own role, so that it runs even if no other service waits for it.
+pub(super) fn take_jobs(
+    project: &Project,
+    exports: &[Exports],
+    all: &mut [Links],
+) -> BTreeMap<usize, Vec<String>> {
+    let (services, mut jobs) = (&project.services, BTreeMap::new());
+    // A spec needs a role.
+    if services.iter().all(|it| it.is_one_shot) {
+        return jobs;
+    }
+    for (nth, service) in services.iter().enumerate() {
+        if service.is_one_shot && service.count == 1 && !exports[nth].has_ports() {
+            let importers = all.iter_mut().zip(services);
+            let waiting = importers
+                .filter_map(|(links, it)| (links.remove(&nth)? == Link::Strong).then_some(it));
+            jobs.insert(nth, waiting.chain([service]).map(|it| it.role.clone()).collect());
+        }
+    }
+    jobs
+}
+
 /// Whether a chain of strong links leads from one service to another.
 fn waits_for(all: &[Links], from: usize, to: usize) -> bool {
     let mut reached = vec![from];

@@ -2,8 +2,8 @@
 //!
 //! Compose itself resolves the files (`program`), and `project` reads its output. The spec must work
 //! first and be tight second, so `ports` and `links` keep whatever they cannot rule out. `storage`
-//! and `secrets` carry the volumes, files and passwords over, and `role` writes each role. Every key
-//! that none of them uses gets a note.
+//! and `secrets` carry the volumes, files and passwords over, and `role` writes each role or job.
+//! Every key that none of them uses gets a note.
 
 mod error;
 mod image;
@@ -63,26 +63,31 @@ fn convert(mut project: Project) -> Imported {
     let (storage, mut files) = storage::carry_over(&mut project, &mut secrets);
     let mentions = mentions::find(&project, &storage);
     let exports = ports::find(&mut project, &mentions, &storage);
-    let links = links::find(&project, &mentions, &exports);
-    let (mut roles, mut services) = (Vec::new(), Vec::new());
+    let mut links = links::find(&project, &mentions, &exports);
+    let jobs = links::take_jobs(&project, &exports, &mut links);
+    let (mut roles, mut job_nodes, mut services) = (Vec::new(), Vec::new(), Vec::new());
     for nth in 0..project.services.len() {
-        let parts = role::Parts { exports: &exports, links: &links[nth], storage: &storage[nth] };
-        let role = role::write(&mut project, nth, parts, &mut secrets);
+        let before = jobs.get(&nth).map(Vec::as_slice);
+        let parts =
+            role::Parts { exports: &exports, links: &links[nth], storage: &storage[nth], before };
+        let node = role::write(&mut project, nth, parts, &mut secrets);
         let service = &mut project.services[nth];
         let notes = service.take_notes();
-        roles
-            .push((service.role.clone(), role.below(notes.iter().map(|it| format!("NOTE: {it}")))));
+        let node = node.below(notes.iter().map(|it| format!("NOTE: {it}")));
+        if before.is_some() { &mut job_nodes } else { &mut roles }
+            .push((service.role.clone(), node));
         services.push(ImportedService {
             service: service.name.clone(),
             role: service.role.clone(),
             notes,
         });
     }
-    let goal = Node::map([("roles", Node::texts(services.iter().map(|it| &it.role)))]);
+    let goal = Node::map([("roles", Node::texts(roles.iter().map(|it| &it.0)))]);
     let spec = Node::map([
         ("goals", Node::map([(&project.name, goal)])),
         ("parameters", secrets.declarations()),
         ("roles", Node::map(roles)),
+        ("jobs", Node::map(job_nodes)),
     ]);
     files.insert(SPEC, File::new(spec.to_document()));
     if let Some(values) = secrets.values() {

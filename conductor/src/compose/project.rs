@@ -195,10 +195,8 @@ impl Service {
         let may_exit =
             !["always", "unless-stopped"].contains(&&*restart) && !is_set(self.get("ports"));
         self.is_one_shot |= may_exit && has_word(&self.name, known::ONE_SHOT_WORDS);
-        if self.is_one_shot {
-            self.note("it is taken to run once. Its instance is ready when the container has exited with status 0");
-        } else if restart == "no" {
-            self.note("ancor restarts it when it exits. If it runs only once, give it `ready: { completes: true }`");
+        if restart == "no" && !self.is_one_shot {
+            self.note("ancor restarts it when it exits. If it runs only once, move it to `jobs`");
         }
         let depends_on = self.take("depends_on");
         self.depends_on = entries(&depends_on)

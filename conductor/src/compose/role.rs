@@ -1,4 +1,4 @@
-//! Writes the role for one service.
+//! Writes the role or the job for one service.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -28,6 +28,8 @@ pub(super) struct Parts<'a> {
     pub exports: &'a [Exports],
     pub links: &'a Links,
     pub storage: &'a Storage,
+    /// The roles that wait for the service, if it becomes a job.
+    pub before: Option<&'a [String]>,
 }
 
 pub(super) fn write(
@@ -36,7 +38,7 @@ pub(super) fn write(
     parts: Parts,
     secrets: &mut Secrets,
 ) -> Node {
-    let Parts { exports, links, storage } = parts;
+    let Parts { exports, links, storage, before } = parts;
     let imports = links.iter().map(|(&to, link)| {
         let channels = Node::texts(exports[to].channels());
         let weak = |channels| Node::inline([("channels", channels), ("weak", Node::raw(true))]);
@@ -63,7 +65,7 @@ pub(super) fn write(
     };
     let (user, working_dir, stop_signal) =
         (text_of("user"), text_of("working_dir"), text_of("stop_signal"));
-    let implementation = Node::map([
+    let container = [
         ("image", Node::text(&service.image)),
         ("entrypoint", entrypoint.into()),
         ("command", command.into()),
@@ -73,16 +75,34 @@ pub(super) fn write(
         ("env", variables(service, secrets, &mut data)),
         ("mounts", Node::map(storage.mounts.clone())),
         ("extra_hosts", Node::map(hosts.into_iter().map(|(name, it)| (name, Node::text(it))))),
+    ];
+    let resources = [("limits", limits(service)), ("needs", needs(service))];
+    let volumes = Node::map(storage.volumes.clone());
+    if let Some(before) = before {
+        service.note("it is taken to run once, so it is a job. It runs when it is first deployed, and when its image or its `version` changes");
+        service.take("healthcheck");
+        let job = [
+            ("before", Node::texts(before)),
+            ("timeout", Node::raw(duration::text(ONE_SHOT_TIME))),
+            ("imports", imports),
+            ("volumes", volumes),
+            ("data", Node::map(data)),
+        ];
+        return Node::map(container.into_iter().chain(resources).chain(job));
+    }
+    if service.is_one_shot {
+        service.note("it is taken to run once. Its instance is ready when the container has exited with status 0");
+    }
+    let checks = [
         ("ready", ready(service, &exports[nth], secrets, &mut data)),
         ("timeouts", timeouts(service)),
-        ("limits", limits(service)),
-        ("needs", needs(service)),
-    ]);
+    ];
+    let implementation = Node::map(container.into_iter().chain(checks).chain(resources));
     Node::map([
         ("min", Node::raw(service.count)),
         ("exports", exports[nth].to_node()),
         ("imports", imports),
-        ("volumes", Node::map(storage.volumes.clone())),
+        ("volumes", volumes),
         ("data", Node::map(data)),
         ("implementations", Node::map([("default", implementation)])),
     ])

@@ -1,4 +1,4 @@
-//! The checks behind `ancor doctor`: the store, the sites and each environment.
+//! The checks behind `ancor doctor`: the store, the backups, the sites and each environment.
 
 use ancor_sites::host::find_program;
 use ancor_sites::provider::Owner;
@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::{ReadModel, load_read_models, supervision, unreadable_environments};
 use crate::runtime::master::Master;
-use crate::runtime::sites;
+use crate::runtime::{repository, sites};
 use crate::state::key_record::KeyRecord;
 use crate::state::kinds::LEADERSHIP;
 use crate::state::{Context, secrets, snapshot};
@@ -49,6 +49,11 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
     if let Ok(Some(record)) = KeyRecord::load(context).await {
         let outcome = record.key(context).map(|it| format!("{it:?}")).map_err(|it| it.to_string());
         findings.push(Finding::new("key".into(), outcome, record.unfinished.is_some()));
+    }
+    if context.config.backups.is_some() {
+        let listed = repository::list(context).await.map_err(|it| it.to_string());
+        let outcome = listed.map(|it| format!("{} in the repository", it.len()));
+        findings.push(Finding::new("backups".into(), outcome, true));
     }
     for (name, site) in &context.config.sites {
         let owner = Owner::new("doctor", "doctor", &context.home);

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use ancor_compiler::name::{InstanceId, RoleName};
+use ancor_compiler::system::Phase;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -55,6 +56,7 @@ pub async fn status(context: &Context, name: &str) -> Result<Vec<StatusRow>> {
         let (detail, metrics, exits) =
             check.map(|it| (it.detail, it.metrics, it.exits)).unwrap_or_default();
         let detail = match (&it.failure, verdict) {
+            (None, _) if it.phase == Phase::Stopped => "a change has stopped it".into(),
             (Some(failure), Some(Verdict::Healthy)) => {
                 format!("it passes its check, but has not rejoined since it failed: {failure}")
             }

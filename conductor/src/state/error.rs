@@ -148,6 +148,11 @@ pub enum StateError {
     )]
     ImportOfOtherKey { owner: String },
     #[error(
+        "the key in {origin} does not open the secrets of `{owner}` in that backup. Use the key that \
+         the store had then, or import a later backup"
+    )]
+    BackupOfOtherKey { owner: String, origin: String },
+    #[error(
         "the file was exported during a rekey, so it may need two keys. Import it into an empty \
          store, finish `ancor state rekey` there, and export it again"
     )]
@@ -178,7 +183,10 @@ impl From<StateError> for Error {
             RollbackOfScaling | KeyNotFound { .. } | VaultLocked { .. } => Self::Refused,
             SecretNotGenerated { .. } | NoSshKeys { .. } => Self::Refused,
             BackupFormat { .. } | NewerBackup { .. } | ImportConflict { .. } => Self::Refused,
-            KeyReplaced { .. } | RekeyUnfinished { .. } | RekeyedSincePlanning => Self::Refused,
+            BackupOfOtherKey { .. }
+            | KeyReplaced { .. }
+            | RekeyUnfinished { .. }
+            | RekeyedSincePlanning => Self::Refused,
             RekeyedDuringExport | ImportOfOtherKey { .. } | ImportDuringRekey => Self::Refused,
             SpaceBusy { .. } | UnknownKind { .. } | MissingSpec { .. } => Self::Store,
             NewerRecord { .. } | UnexpectedRecord { .. } | DamagedRecord { .. } => Self::Unreadable,

@@ -116,6 +116,20 @@ pub(super) async fn to_import(context: &Context, file: &StateFile) -> Result<Opt
     Ok(None)
 }
 
+/// Refuses a copy of the store from before a rekey, which the repository keeps along with newer ones.
+pub(crate) fn check_key_of_backup(context: &Context, file: &StateFile) -> Result<()> {
+    let keys = keys::all(context);
+    for (space, records) in &file.0 {
+        if sample(space, records)?
+            .is_some_and(|sealed| keys.iter().all(|it| it.open(space, &sealed).is_err()))
+        {
+            let (owner, origin) = (space.clone(), keys::origin(context));
+            return Err(StateError::BackupOfOtherKey { owner, origin }.into());
+        }
+    }
+    Ok(())
+}
+
 fn sample(space: &str, records: &[Record]) -> Result<Option<String>> {
     Ok(match space {
         catalogue::SPACE => Catalogue::from_records(records)?.sealed_texts().next().map(Into::into),

@@ -42,12 +42,12 @@ impl Operation for PurgeVolume {
     const ROUTE: &str = "DELETE /v1/environments/{slug}/volumes/{name}";
     const ABOUT: &str = "Delete an unattached volume and its data";
     type Input = (Path<VolumePath>, Query<Purge>);
-    type Reply = Json<VolumeRow>;
+    type Reply = Json<change::PurgedVolume>;
 
     async fn run(
         caller: &Caller,
         (Path(VolumePath(slug, name)), Query(purge)): Self::Input,
-    ) -> Result<VolumeRow> {
+    ) -> Result<change::PurgedVolume> {
         let (environment, backs_up) = (caller.existing(&slug).await?, purge.backup != Some(false));
         change::purge_volume(&caller.context, &environment, &name, backs_up).await
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::backups::round_trip;
 use super::{assert_no_complaint, docker, home_on_shared_image, own};
 use crate::support::load::{Post, get};
 use crate::support::provided::is_extended;
@@ -39,6 +40,7 @@ fn a_deployment_serves_is_firewalled_changes_under_load_and_is_removed() {
     every_instance_serves_an_upload_and_knows_the_admins_password(&home);
     uploads_on_an_instance_hold_up_its_successor_until_they_are_copied(&home);
     a_web_server_works_with_the_old_password_until_the_database_has_the_new_one(&home);
+    a_restore_brings_back_the_posts_and_the_uploads(&home);
     let tiers = Tiers {
         home: &home,
         balancer: "weblb",
@@ -146,6 +148,13 @@ fn uploads_on_an_instance_hold_up_its_successor_until_they_are_copied(home: &Hom
     assert_has(&failed(home.exec(app, install)), &["2020/old.txt", "tar -cC"]);
     let copy = format!("mkdir {UPLOADS}/2020 && echo kept >{UPLOADS}/2020/old.txt");
     succeeded(home.exec(app, &format!("{copy} && {install} && rm -r {UPLOADS}/2020")));
+    assert_eq!(get(&home.endpoint(), "/wp-content/uploads/2020/old.txt").unwrap(), "kept\n");
+}
+
+fn a_restore_brings_back_the_posts_and_the_uploads(home: &Home) {
+    let drop_all = "mariadb -e 'DROP DATABASE wordpress; CREATE DATABASE wordpress'";
+    round_trip(home, "db", || drop(succeeded(home.exec(&home.instances("db")[0], drop_all))));
+    assert_has(&get(&home.endpoint(), "/?p=1").unwrap(), &[TEXT]);
     assert_eq!(get(&home.endpoint(), "/wp-content/uploads/2020/old.txt").unwrap(), "kept\n");
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::backups::round_trip;
 use super::home_with;
 use crate::support::load::{Connection, Post, during, get};
 use crate::support::registry::Registry;
@@ -71,4 +72,21 @@ fn the_example_runs_unedited_and_a_rollback_finds_its_image_after_the_tag_has_mo
     assert_eq!(succeeded(home.exec(&web, "id -un; pwd")), "nobody\n/app\n");
     assert_has(&home.ok(&format!("instance logs {}", web.name())), &["POST /notes"]);
     assert_eq!(home.drift(), [""; 0]);
+    hooks_and_jobs_run_in_containers(home);
+}
+
+fn hooks_and_jobs_run_in_containers(home: &Home) {
+    let mut spec: serde_json::Value = serde_yaml::from_str(&home.read("out/spec.yaml")).unwrap();
+    let db = &mut spec["roles"]["db"]["implementations"]["default"];
+    db["backup"] = "echo saved >$ANCOR_BACKUP_DIR/it".into();
+    db["restore"] = "grep -x saved $ANCOR_BACKUP_DIR/it".into();
+    spec["jobs"]["who"] =
+        serde_json::json!({ "role": "web", "run": "id -un; pwd; echo $ANCOR_JOB" });
+    home.write("out/spec.yaml", &spec.to_string());
+    let before = home.instances("db");
+    home.ok(UP);
+    assert_eq!(home.instances("db"), before);
+    assert_eq!(home.ok("job run who -- it's"), "nobody\n/app\nwho it's\n");
+    round_trip(home, "db", || {});
+    assert_has(&home.ok(&format!("instance logs {}", before[0].name())), &["saved"]);
 }

@@ -113,12 +113,17 @@ fn every_service_is_carried_over_or_noted_and_no_password_stays_in_the_spec() {
         json!({ "backend": "api", "front.end": "front-end" })
     );
     let imports = &role("api")["imports"];
-    assert_eq!([&imports["db"], &imports["migrate"]], [&json!(["tcp5432"]), &json!(["started"])]);
+    assert_eq!([&imports["db"], &imports["migrate"]], [&json!(["tcp5432"]), &Value::Null]);
     assert!(imports["cache"].as_array().unwrap().contains(&json!("tcp6380")));
     assert!(imports["front-end"]["weak"] == true && text.contains("# PRUNE"));
     assert_eq!([&role("db")["imports"], &role("cache")["imports"]], [&Value::Null; 2]);
 
-    assert_eq!(implementation("migrate")["ready"], json!({ "completes": true }));
+    let job = &spec["jobs"]["migrate"];
+    assert_eq!(
+        [&job["command"], &job["before"]],
+        [&json!(["migrate"]), &json!(["api", "migrate"])]
+    );
+    assert_eq!([&job["imports"]["db"], role("migrate")], [&json!(["tcp5432"]), &Value::Null]);
     assert_eq!(api["ready"], json!(["/bin/sh", "-c", "curl -f localhost:3000/up"]));
     assert_eq!(api["timeouts"], json!({ "ready": "13m", "stop": "45s" }));
     assert_eq!(api["limits"], json!({ "memory": "300MiB", "cpu": 0.5 }));

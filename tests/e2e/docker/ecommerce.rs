@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use super::backups::{redis, the_shop_comes_back_from_the_repository_and_the_key};
 use super::crash::writes_across_a_crash;
 use super::library::{ORDERS, SLOW_ORDER};
 use super::shop_secrets::new_passwords_fail_no_request;
@@ -69,6 +70,7 @@ fn the_shop_takes_orders_through_scaling_a_failover_and_another_balancer() {
     if is_extended() {
         the_shops_orders_outlive_the_environment(&home);
     }
+    the_shop_comes_back_from_the_repository_and_the_key(&home);
     a_demotion_holds_only_for_its_own_instance(&home);
 }
 
@@ -337,20 +339,13 @@ fn one_edit_each_brings_haproxy_and_ansible(home: &Home) {
         during(&address, ORDERS, || drop(home.ok(&format!("instance replace {}", apps[0]))));
     assert_eq!(failures, [""; 0]);
 
-    let redis = |command: &str| {
-        let password = r#"$(sed -n 's/^requirepass "\(.*\)"$/\1/p' /etc/redis/redis.conf)"#;
-        succeeded(home.exec(
-            &home.instances("work_queue")[0],
-            &format!("REDISCLI_AUTH={password} redis-cli -p $ANCOR_PORT_REDIS {command}"),
-        ))
-    };
-    redis("set kept yes");
+    redis(home, "set kept yes");
     edit("puppet: role::ecommerce::work_queue::default", "");
     assert_has(
         &home.ok(&format!("instance logs {}", names(home, "work_queue")[0])),
         &["PLAY RECAP"],
     );
-    assert_eq!(redis("get kept"), "yes\n");
+    assert_eq!(redis(home, "get kept"), "yes\n");
     an_order_goes_through_every_role(home);
 }
 

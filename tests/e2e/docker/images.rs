@@ -1,9 +1,10 @@
 //! Tests an image that has nothing but one static binary.
 
+use super::backups::add_repository;
 use super::{docker, home_with};
 use crate::support::load::get;
 use crate::support::registry::{PASSWORD, Registry};
-use crate::support::{Home, assert_has, eventually};
+use crate::support::{Home, Instance, assert_has, eventually};
 
 /// `REGISTRY` stands for the registry's address.
 const SPEC: &str = r#"
@@ -45,6 +46,16 @@ roles:
     volumes: { pages: { path: /out, size: 1GiB, shared: true } }
     implementations:
       it: { image: "REGISTRY/tiny:1", command: [cp, /ancor/data.json, /out/made], ready: { completes: true } }
+jobs:
+  fetch:
+    image: "REGISTRY/tiny:1"
+    imports: { left: http }
+    command: [wget, -qO-, -T, "5"]
+  seed:
+    image: "REGISTRY/tiny:1"
+    volumes: { pages: { path: /out, size: 1GiB, shared: true } }
+    command: [cp, /ancor/data.json, /out/seeded]
+    before: [site]
 "#;
 
 /// Deploys the image at the home's default site, and checks what every site must do for it.
@@ -87,6 +98,24 @@ pub fn a_static_binary_works(home: &Home, registry: &Registry) {
         assert_eq!(fetched, page);
     }
     eventually(|| home.ok(&format!("-e tiny instance logs {name}")).contains("url:/token"));
+
+    assert_has(&get(address, "/shared/seeded").unwrap(), &[r#""seed""#]);
+    assert_eq!(home.ok("-e tiny job run fetch -- http://left/").trim(), "left");
+    let right = Instance(home.json("-e tiny instance list --role right")[0].clone());
+    home.fails(&format!("-e tiny job run fetch -- http://{}/", right.address("http")));
+    volumes_are_copied_and_restored_without_a_shell(home, &right);
+}
+
+fn volumes_are_copied_and_restored_without_a_shell(home: &Home, instance: &Instance) {
+    let busybox = |line: &str| {
+        home.ok(&format!("-e tiny instance exec {} -- /busybox {line}", instance.name()))
+    };
+    add_repository(home);
+    let id = home.json("-e tiny backup create right --allow-downtime")[0]["id"].clone();
+    busybox("cp /ancor/data.json /www/index.html");
+    busybox("touch /www/later");
+    home.ok(&format!("-e tiny backup restore {} --allow-downtime --yes", id.as_str().unwrap()));
+    assert_eq!(busybox("ls /www") + &busybox("cat /www/index.html"), "index.html\nright");
 }
 
 /// Ends the service with `kill`, which gets the instance's row, and waits for the keeper.

@@ -44,13 +44,18 @@ roles:
     home.ok("down --yes");
     let volumes = format!("volume ls -q {}", own(&home));
     assert_eq!(docker(&volumes).lines().count(), 1);
-    home.ok(&format!("volume purge {name}-data --yes"));
+    super::backups::add_repository(&home);
+    let purged = home.json(&format!("volume purge {name}-data --yes"));
     assert_eq!(docker(&volumes), "");
     home.up(spec);
     assert_eq!(
         succeeded(home.exec(&home.instances("db")[0], "mariadb wordpress -e 'SHOW TABLES'")),
         ""
     );
+    let backup = purged["backup"].as_str().unwrap();
+    home.ok(&format!("backup restore {backup} --allow-downtime --yes"));
+    let count = "mariadb -NB wordpress -e 'SELECT COUNT(*) FROM t'";
+    assert_eq!(succeeded(home.exec(&home.instances("db")[0], count)), "3\n");
 }
 
 mod extended {

@@ -1,6 +1,7 @@
 //! Tests the `docker` site with real Puppet, on networks that have no route to the internet.
 
 mod ansible;
+pub mod backups;
 mod blog;
 pub mod compose;
 mod compose_import;

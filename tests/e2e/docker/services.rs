@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::backups::round_trip;
 use super::crash::writes_across_a_crash;
 use super::service_secrets::rotate_postgresql_password;
 use super::{
@@ -68,6 +69,12 @@ fn etcd_grows_shrinks_and_is_upgraded_with_a_majority_ready_and_no_write_lost() 
     assert_has(&arguments, &["--auto-compaction-retention 10m"]);
     assert_nothing_lost();
     assert_strict(&home);
+    etcdctl("put kept yes");
+    round_trip(&home, "etcd", || drop(on_writer("./ask del kept; ./ask put later yes")));
+    assert_eq!(etcdctl("get kept") + &etcdctl("get later"), "kept\nyes\n");
+    // The restore has discarded the writes that followed the backup.
+    on_writer(": >acknowledged");
+    assert_nothing_lost();
     if !is_extended() {
         return;
     }
@@ -191,6 +198,10 @@ fn an_app_on_postgresql_migrates_once_across_a_crash_and_its_master_fails_over()
             acknowledged.is_subset(&stored.lines().map(String::from).collect())
         });
     }
+    let last = note().unwrap();
+    round_trip(&home, "db", || drop(sql(&master(), "DELETE FROM notes")));
+    is_everywhere(&last);
+    is_everywhere(&note().unwrap());
     if !is_extended() {
         return;
     }

@@ -37,7 +37,8 @@ roles:
     data: { token: { param: token } }
     rollout: { watch: 0s }
     implementations: *loud
-  watcher: { imports: { db: stats }, data: { token: none }, implementations: *loud }"#;
+  watcher: { imports: { db: stats }, data: { token: none }, implementations: *loud }
+jobs: { tell: { role: app, run: 'cat $ANCOR_DATA said; env; exit 1' } }"#;
 
 /// The commands that this test skips. `instance exec` and `role exec` only print the output of the
 /// user's own command, and `serve` is already running as the server under test.
@@ -81,7 +82,9 @@ fn no_command_route_or_readable_file_has_one() {
          graph spec.yaml {set}; environment plan spec.yaml {set}; environment commit; up spec.yaml --yes {set}
          environment list; environment history; environment decisions; goal list; role list; role metrics app
          instance list; volume list; doctor; hiera {app}; hiera {app} token; hiera {db}; enc {app}; inventory
-         environment export --out exported; state export backup; instance logs {app}; instance logs {db}"
+         environment export --out exported; state export backup; instance logs {app}; instance logs {db}
+         job run tell; job logs tell; job list; job list tell; job stop tell
+         backup create; backup list; backup restore none --yes; backup verify none; backup delete none --yes"
     ));
     it.run_the_other_commands(app);
     it.call_every_route(app, &it.server.api.clone(), false);

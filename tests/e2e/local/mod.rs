@@ -10,6 +10,7 @@ mod failures;
 mod files;
 mod history;
 mod hooks;
+mod jobs;
 mod keeper;
 mod leaks;
 mod outputs;

@@ -7,7 +7,7 @@
 mod commands;
 mod links;
 mod policy;
-mod running;
+pub mod running;
 mod yaml;
 
 pub use policy::iam_policy;

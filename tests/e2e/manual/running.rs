@@ -9,11 +9,13 @@ use crate::support::server::Server;
 use crate::support::{ANCOR, Home};
 
 const GUIDES: &str = "docs/guides";
+/// The suite `backups` runs this guide, because it needs restic.
+pub const WITH_RESTIC: &str = "recover-from-disaster.md";
 
 /// Defines one test for each guide, so that the guides run in parallel, and lists them in `TESTED`.
 macro_rules! guide_tests {
     ($($test:ident: $runner:ident($file:literal),)*) => {
-        const TESTED: &[&str] = &[$($file),*];
+        const TESTED: &[&str] = &[$($file,)* WITH_RESTIC];
         $(
             #[test]
             fn $test() {
@@ -84,6 +86,10 @@ fn untested(guides: &[Page]) -> Vec<String> {
         .filter(|page| !has_test(page))
         .map(|page| format!("{} has blocks to run. Add it to `guide_tests!`", page.path.display()))
         .collect()
+}
+
+pub fn assert_runs(guide: &str) {
+    assert_none(run_without_server(&Page::read(Path::new(GUIDES).join(guide))));
 }
 
 fn run_without_server(page: &Page) -> Vec<String> {

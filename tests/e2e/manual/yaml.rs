@@ -24,8 +24,17 @@ fn a_mistake_in_yaml_is_found() {
 }
 
 fn invalid_yaml(page: &Page) -> Vec<String> {
-    const CONFIGURATION: [&str; 8] =
-        ["store", "lease", "secrets", "default_site", "sites", "supervisor", "notify", "domains"];
+    const CONFIGURATION: [&str; 9] = [
+        "store",
+        "lease",
+        "secrets",
+        "default_site",
+        "sites",
+        "supervisor",
+        "notify",
+        "domains",
+        "backups",
+    ];
     let complaint = |block: &Block| {
         let Ok(keys) = serde_yaml::from_str::<serde_yaml::Mapping>(&block.text) else {
             return Some("it is not a mapping".into());

@@ -14,11 +14,28 @@ use crate::support::supervised::{self, await_decision};
 use crate::support::{Home, eventually, help, rig};
 
 /// What these print is the same with `--json` and without, and is not the result of an operation.
-const WITHOUT_JSON: [&str; 6] =
-    ["completions", "instance exec", "instance logs", "role exec", "role logs", "schema"];
+const WITHOUT_JSON: [&str; 7] = [
+    "completions",
+    "instance exec",
+    "instance logs",
+    "job logs",
+    "role exec",
+    "role logs",
+    "schema",
+];
 
-/// These need Puppet, hosts or Compose. The suites `puppet`, `hosts` and `docker` read their JSON.
-const NEEDS_A_SERVICE: [&str; 4] = ["role converge", "host drain", "host reboot", "import compose"];
+/// These need Puppet, hosts, Compose or restic. The suites that have those read their JSON.
+const NEEDS_A_SERVICE: [&str; 9] = [
+    "role converge",
+    "host drain",
+    "host reboot",
+    "import compose",
+    "backup create",
+    "backup list",
+    "backup restore",
+    "backup verify",
+    "backup delete",
+];
 
 const SPEC: &str = r#"
 parameters:
@@ -39,7 +56,9 @@ roles:
   back:
     exports: { x: { type: port_range, protocol: udp, size: 2, secrets: [password] } }
     volumes: { data: { path: /data, size: 1MiB } }
-    implementations: { it: *it }"#;
+    implementations: { it: *it }
+jobs:
+  wait: { role: back, run: touch $HOME/waiting; sleep, cron: "0 0 29 2 *" }"#;
 
 #[test]
 fn of_every_command() {
@@ -55,6 +74,7 @@ fn of_every_command() {
     lists(&mut recorder);
     debugging(&mut recorder);
     restarts(&mut recorder);
+    jobs(&mut recorder);
     serving(&mut recorder);
     templates(&mut recorder);
     removal(&mut recorder);
@@ -153,6 +173,15 @@ fn debugging(recorder: &mut Recorder) {
 fn restarts(recorder: &mut Recorder) {
     let back = recorder.home.instances("back")[0].name().to_owned();
     recorder.all(&format!("instance restart {back} --allow-downtime --dry-run; role restart back --allow-downtime --dry-run"));
+}
+
+fn jobs(recorder: &mut Recorder) {
+    let home = recorder.home;
+    let run = home.spawn("job run wait -- 900");
+    eventually(|| home.path("waiting").exists());
+    recorder.run("job stop wait");
+    run.wait_with_output().unwrap();
+    recorder.all("job run wait -- 0; job list; job list wait");
 }
 
 fn serving(recorder: &mut Recorder) {

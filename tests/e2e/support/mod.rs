@@ -215,6 +215,7 @@ impl Drop for Home {
         if !self.owns_its_instances || !self.path("home").exists() {
             return;
         }
+        let option = if self.binary == ANCOR { "--no-backup" } else { "" };
         let listed = self.command("--json environment list").output().unwrap();
         for environment in serde_json::from_slice::<Vec<Value>>(&listed.stdout).unwrap_or_default()
         {
@@ -223,7 +224,7 @@ impl Drop for Home {
             let left = self.command(&format!("--json -e {name} volume list")).output().unwrap();
             for volume in serde_json::from_slice::<Vec<Value>>(&left.stdout).unwrap_or_default() {
                 self.command(&format!(
-                    "-e {name} volume purge {} --yes",
+                    "-e {name} volume purge {} --yes {option}",
                     volume["name"].as_str().unwrap()
                 ))
                 .output()

@@ -41,7 +41,10 @@ pub(super) async fn propose(
             Proposal::from_revision(environment, Some(unfinished), Intent::Resume)
         }
         Some(_) => {
-            Proposal::from_revision(environment, Some(base_revision(environment)?), Intent::Resume)
+            let unfinished =
+                |_| ChangeError::RestoreDuringChange { environment: environment.name.clone() };
+            let base = base_revision(environment).map_err(unfinished)?;
+            Proposal::from_revision(environment, Some(base), Intent::Resume)
         }
         // Another environment must not get this one's parameters, such as the key of a payment service.
         None if newest.environment != environment.name => {

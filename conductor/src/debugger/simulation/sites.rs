@@ -174,9 +174,13 @@ impl SimulatedSites {
                 let service = self.service(id)?;
                 (service.runs, service.serves) = (false, false);
             }
-            Operation::Migrate | Operation::Observe | Operation::Resign => drop(self.service(id)?),
-            Operation::Job { .. } | Operation::Backup | Operation::Restore { .. } => {
-                drop(self.service(id)?)
+            Operation::Migrate
+            | Operation::Observe
+            | Operation::Resign
+            | Operation::Job { .. }
+            | Operation::Backup
+            | Operation::Restore { .. } => {
+                self.service(id)?;
             }
             Operation::Release => {
                 self.services.remove(id);

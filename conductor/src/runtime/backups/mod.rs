@@ -59,6 +59,10 @@ impl Backup {
         }
     }
 
+    pub(crate) fn as_last(&self) -> LastBackup {
+        LastBackup { id: Some(self.id.clone()), created_at: Some(self.created_at), error: None }
+    }
+
     pub(crate) fn add(
         &mut self,
         index: u32,
@@ -86,7 +90,8 @@ async fn save_hook_output(
     saved
 }
 
-/// Makes a backup's archives a backup, and records it as its role's last good one.
+/// Makes a backup's archives a backup, and records it as its role's last good one, unless it has data
+/// that the user is discarding.
 async fn complete(
     store: &dyn Store,
     repository: &Repository,
@@ -94,12 +99,11 @@ async fn complete(
     state: &str,
 ) -> Result<Backup> {
     let backup = repository.complete(backup, state).await?;
-    let last = LastBackup {
-        id: Some(backup.id.clone()),
-        created_at: Some(backup.created_at),
-        error: None,
-    };
-    Notes::new(store, &backup.environment).set_last_backup(&backup.role, &last).await?;
+    if backup.reason != BackupReason::Restore {
+        Notes::new(store, &backup.environment)
+            .set_last_backup(&backup.role, &backup.as_last())
+            .await?;
+    }
     Ok(backup)
 }
 

@@ -198,7 +198,7 @@ mod tests {
         let digest = Digest::of_parts([SCRIPT]);
         assert_eq!(
             (VERSION, &digest.as_str()[..16]),
-            (4, "773a550a8e27854f"),
+            (5, "38aa291380a04c89"),
             "raise VERSION, and update this pair"
         );
     }
