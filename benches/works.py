@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import relocation
+from backups import backup
 from contenders import Ancor, Tofu
 from lookups import hiera
 from measure import Cost, header, measure, median, row
@@ -188,5 +189,6 @@ WORKS: dict[str, Callable[[Tools, Path], None]] = {
     "critical-path": critical_path,
     "commit": commit,
     "explore": explore,
+    "backup": backup,
     "build": build,
 }

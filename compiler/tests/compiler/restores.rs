@@ -70,7 +70,7 @@ fn is_in_order(plan: &Plan, rendered: &str) -> bool {
         let is_user = [" web/", " lb/"].iter().any(|it| line.contains(it));
         match line.split(' ').nth(1).unwrap() {
             "stop" if is_user => Some(0),
-            "unexpose" => Some(0),
+            "conceal" => Some(0),
             "backup" => Some(1),
             "restore" => Some(2),
             "expose" => Some(3),
@@ -100,7 +100,7 @@ fn a_restore_stops_the_users_saves_the_old_data_and_seeds_a_new_replica() {
     assert_eq!([&steps[0], steps.last().unwrap()], ["stop lb/1", "start lb/1"]);
     assert_eq!(steps_of(&rendered, &["backup", "restore"]), ["backup db/1", "restore db/1"]);
 
-    assert_eq!(steps_of(&rendered, &["unexpose", "expose"]), ["unexpose db/1", "expose db/1"]);
+    assert_eq!(steps_of(&rendered, &["conceal", "expose"]), ["conceal db/1", "expose db/1"]);
 
     let [master, replica, web] = ["db", "replica", "web"].map(|it| world.instances(it));
     world.apply(restore(&["db"]));
@@ -113,7 +113,7 @@ fn a_restore_and_a_copy_of_a_single_instance_need_the_downtime_waiver() {
     let mut world = World::deployed(SPEC);
     let copy = || Intent::Backup(["files".into()].into());
     for intent in [restore(&["db"]), restore(&["files"]), copy()] {
-        assert!(matches!(world.plan(intent), Err(PlanError::Downtime(_) | PlanError::Restore(_))));
+        assert!(matches!(world.plan(intent), Err(PlanError::Backup(_) | PlanError::Restore(_))));
     }
     world.waivers.downtime.insert("files".into());
     assert!(matches!(world.plan(restore(&["files"])), Err(PlanError::Restore(_))));

@@ -158,7 +158,7 @@ impl Change<'_> {
             self.remember_restored(&backups.repository).await?;
         }
         // The change's backups have the store from before it, which names instances that are gone.
-        if self.uses_repository
+        if self.takes_backups
             && self.revision.target.purpose != Purpose::Backup
             && let Err(error) = Box::pin(crate::backups::back_up_store(self.context)).await
         {

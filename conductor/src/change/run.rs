@@ -212,7 +212,8 @@ impl Change<'_> {
             preparing.await
         };
         let (backups, mut withdrawn) = self.withdrawing_during(lease, controls, preparing).await?;
-        self.uses_repository |= backups.is_some() || !self.backups_first.is_empty();
+        self.takes_backups |=
+            !self.revision.target.backups.is_empty() || !self.backups_first.is_empty();
         (self.backups, self.backups_first) = (backups, Vec::new());
         self.reload_after(&withdrawn).await?;
         if !has_begun {

@@ -242,7 +242,7 @@ pub(crate) async fn stage_leased<'c>(
         manual_repair: None,
         backups_first,
         backups: None,
-        uses_repository: false,
+        takes_backups: false,
         follows_unfinished,
     })
 }

@@ -56,7 +56,7 @@ pub struct Change<'a> {
     pub(super) backups_first: Vec<BackupFirst>,
     /// Holds the repository while a plan with backup or restore steps runs.
     pub(super) backups: Option<Arc<StepBackups>>,
-    pub(super) uses_repository: bool,
+    pub(super) takes_backups: bool,
     /// Whether a change was unfinished when this one was planned.
     pub(super) follows_unfinished: bool,
 }

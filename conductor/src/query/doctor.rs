@@ -9,7 +9,8 @@ use utoipa::ToSchema;
 
 use super::{ReadModel, load_read_models, supervision, unreadable_environments};
 use crate::runtime::master::Master;
-use crate::runtime::{repository, sites};
+use crate::runtime::repository::{self, RepositoryError};
+use crate::runtime::sites;
 use crate::state::key_record::KeyRecord;
 use crate::state::kinds::LEADERSHIP;
 use crate::state::{Context, secrets, snapshot};
@@ -51,8 +52,12 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
         findings.push(Finding::new("key".into(), outcome, record.unfinished.is_some()));
     }
     if context.config.backups.is_some() {
-        let listed = repository::list(context).await.map_err(|it| it.to_string());
-        let outcome = listed.map(|it| format!("{} in the repository", it.len()));
+        let listed = match find_program("restic") {
+            Some(_) => repository::list(context).await,
+            None => Err(RepositoryError::NoRestic.into()),
+        };
+        let outcome =
+            listed.map(|it| format!("{} in the repository", it.len())).map_err(|it| it.to_string());
         findings.push(Finding::new("backups".into(), outcome, true));
     }
     for (name, site) in &context.config.sites {

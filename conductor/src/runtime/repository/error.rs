@@ -3,7 +3,7 @@
 use crate::Error;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum RepositoryError {
+pub(crate) enum RepositoryError {
     #[error(
         "there is no repository for backups. Name one in ancor.yaml, like \
          `backups: {{ repository: /srv/backups }}`"

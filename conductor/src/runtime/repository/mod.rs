@@ -17,7 +17,7 @@ use crate::config::{BackupConfig, Key};
 use crate::state::state_file::StateFile;
 use crate::state::{Context, await_lease, keys, secrets};
 use crate::{Error, Result};
-use error::RepositoryError;
+pub(crate) use error::RepositoryError;
 pub use password::Passwords;
 use record::{ARCHIVE_FILE, ARCHIVE_TAG, RECORD_TAG, STATE_FILE, origin_tags, short};
 pub use record::{Backup, BackupReason, Inventory};

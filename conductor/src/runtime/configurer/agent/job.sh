@@ -47,6 +47,7 @@ run_job() {
     [ $status = 0 ] || [ ! -e "$folder/stopped" ] || how=stopped
     # A daemon that the job has started may keep the pipe open.
     await 2 test -e "$folder/written"
+    rm -f "$folder/pipe"
     echo "$status $ended $how" >"$folder/ended" && sync "$folder/ended" "$folder/run" "$folder"
 }
 
