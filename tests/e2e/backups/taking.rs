@@ -108,7 +108,7 @@ fn two_servers_run_a_schedule_once_and_report_its_age_and_its_failure() {
     let url = format!("http://{}/", listener.local_addr().unwrap());
     let webhook = format!("\nnotify: {{ webhook: '{url}', events: [failed] }}");
     home.write("home/ancor.yaml", &(home.read("home/ancor.yaml") + &webhook));
-    let servers = [(); 2].map(|()| Server::start(&home, ""));
+    let servers = [(); 2].map(|()| Server::start(&home, "--no-auth"));
     let metrics = || String::from_iter(servers.iter().map(|it| it.api.call("GET /metrics").text));
     eventually(|| {
         metrics().contains("ancor_backup_age_seconds{") && metrics().contains("name=\"tick\"} 1")
@@ -120,11 +120,13 @@ fn two_servers_run_a_schedule_once_and_report_its_age_and_its_failure() {
         let body = BufReader::new(connection).split(b'}').next();
         body.is_some_and(|it| String::from_utf8_lossy(&it.unwrap()).contains("the job tick"))
     });
-    home.write("backup.sh", "exit 1");
+    home.write("backup.sh", "echo '<i>no room'; exit 1");
     home.fails("backup create");
     eventually(|| {
         metrics().contains(r#"ancor_backup_failed{environment="production",role="db"} 1"#)
     });
+    let page = servers[0].api.call("GET /dashboard/environments/production").text;
+    assert_has(&page, &[r#"id="backup-db""#, "&lt;i&gt;no room", r#"id="job-tick""#]);
     drop(servers);
 
     // A slow machine may have reached the next minute, but no minute has two runs.
