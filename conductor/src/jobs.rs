@@ -44,6 +44,8 @@ enum JobError {
          with `ancor job stop {0}`"
     )]
     Running(String),
+    #[error(r#"arguments cannot follow the command of `{0}`. Write "$@" in its `run` where they belong"#)]
+    NoPlaceForArguments(String),
     #[error("the job `{0}` is not running")]
     NotRunning(String),
     #[error("the job `{0}` has not run yet")]
@@ -143,6 +145,10 @@ impl<'a> JobHandle<'a> {
     pub async fn start(&self, arguments: &[String]) -> Result<ActiveRun> {
         if arguments.iter().any(|it| it.contains('\0')) {
             return Err(JobError::NullInArgument.into());
+        }
+        let job = deployed_jobs(&self.snapshot.environment).find(|it| *it.0 == self.name);
+        if job.is_some_and(|it| it.1.command(!arguments.is_empty()).is_none()) {
+            return Err(JobError::NoPlaceForArguments(self.name.clone()).into());
         }
         let lease =
             self.lease_if_idle().await?.ok_or_else(|| JobError::Running(self.name.clone()))?;

@@ -26,9 +26,13 @@ pub(super) fn backups(
         true => model.roles_at_risk(target),
         false => BTreeSet::new(),
     };
-    copied.retain(|it| {
-        roles[*it].backup.is_some() && roles[*it].build.options.backup_hooks.is_none()
-    });
+    // A hook that this change adds cannot run before it.
+    let has_hook = |role: &RoleName| {
+        let mut members =
+            model.instances.values().filter(|it| it.placement.role == *role && it.has_served);
+        members.any(|it| model.build_of(it).options.backup_hooks.is_some())
+    };
+    copied.retain(|it| roles[*it].backup.is_some() && !has_hook(it));
     if let Intent::Backup(requested) = intent {
         copied.extend(requested);
     }
@@ -115,13 +119,14 @@ fn assign(target: &Target, backup: &Contents) -> Result<Restore, LowerError> {
     let is_shared =
         |it: &Archive| it.volume.as_ref().is_some_and(|it| build.shared_volumes.contains(it));
     let needs_only_one = uses_hook && is_replicated || backup.archives.iter().all(is_shared);
-    let archives: BTreeMap<_, _> = if saved == instances.len() || needs_only_one && saved == 1 {
-        instances.iter().map(|it| it.id.clone()).zip(by_index.into_values()).collect()
-    } else if backup.is_partial {
+    let is_master = target.blueprint.roles[role].failover.is_some();
+    let archives: BTreeMap<_, _> = if backup.is_partial && !needs_only_one && !is_master {
         instances
             .iter()
             .filter_map(|it| Some((it.id.clone(), by_index.remove(&it.index)?)))
             .collect()
+    } else if saved == instances.len() || needs_only_one && saved == 1 {
+        instances.iter().map(|it| it.id.clone()).zip(by_index.into_values()).collect()
     } else {
         BTreeMap::new()
     };

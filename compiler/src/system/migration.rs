@@ -44,8 +44,10 @@ impl SystemModel {
         let mut reached =
             target.blueprint.with_imports(jobs.chain(self.migrating(target)), |_| true);
         reached.retain(|role| {
-            target.blueprint.can_back_up(role)
-                && self.instances.values().any(|it| it.placement.role == **role && it.has_served)
+            let has_served =
+                self.instances.values().any(|it| it.placement.role == **role && it.has_served);
+            let finds_data = || target.instances_of(role).iter().any(|it| self.has_data(it));
+            target.blueprint.can_back_up(role) && (has_served || finds_data())
         });
         reached
     }

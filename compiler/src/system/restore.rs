@@ -115,7 +115,7 @@ impl SystemModel {
     }
 
     /// Whether an instance has data, or will find some on its volumes.
-    pub(crate) fn has_data(&self, it: &Placement) -> bool {
+    pub fn has_data(&self, it: &Placement) -> bool {
         let mut volumes = it.volumes.values().filter_map(|it| self.volumes.get(&it.id));
         self.has_served(&it.id) || volumes.any(|it| it.has_data)
     }

@@ -146,3 +146,25 @@ fn after_any_crashes_the_job_is_planned_until_it_has_run_and_never_again() {
         Ok(())
     });
 }
+
+#[test]
+fn arguments_follow_a_command_only_where_the_shell_takes_them_as_arguments() {
+    let mut job = blueprint(&in_web(1, 1)).jobs["migrate"].clone();
+    let mut command = |run: &str| {
+        job.run = Some(run.into());
+        assert_eq!(job.command(false).unwrap(), run);
+        job.command(true)
+    };
+    for run in
+        ["seed", "a && b\n", "awk '{print $1}'", r"echo \$1 '#' a#b 'é;'", r"find -exec x \;"]
+    {
+        assert_eq!(command(run), Some(format!(r#"{} "$@""#, run.trim_end())));
+    }
+    assert_eq!(command("seed # it's $1\n# more\n").unwrap(), r#"seed "$@""#);
+    for run in [r#"a "$@"; b"#, r#"echo "it's $2""#, "echo ${1:-x};"] {
+        assert_eq!(command(run).unwrap(), run);
+    }
+    for run in ["a;", "a &", "for x in 1; do a; done", "cat <<END\nx\nEND"] {
+        assert_eq!(command(run), None, "{run}");
+    }
+}

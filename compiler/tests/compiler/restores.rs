@@ -150,11 +150,16 @@ fn a_backup_that_does_not_fit_is_refused_with_the_remedy() {
 #[test]
 fn a_role_without_hooks_is_copied_before_a_migration_only_if_it_asks_for_backups() {
     let job = "\njobs: { migrate: { role: web, run: x, before: [web] } }";
-    for (key, expected) in [("", vec![]), ("    backup: { keep: 1 }\n", vec!["backup files/1"])] {
-        let mut world = deployed();
+    let (key, copy) = ("    backup: { keep: 1 }\n", vec!["backup files/1"]);
+    // Hooks that arrive with the migration come too late for it.
+    let hooks = "run: files, backup: x, restore: x";
+    for (key, run, expected) in
+        [("", "run: files", vec![]), (key, "run: files", copy.clone()), (key, hooks, copy)]
+    {
+        let (mut world, spec) = (deployed(), SPEC.replace("run: files", run));
         world.observed.takes_backups = true;
         world.blueprint =
-            blueprint(&(SPEC.replace("  files:\n", &format!("  files:\n{key}")) + job));
+            blueprint(&(spec.replace("  files:\n", &format!("  files:\n{key}")) + job));
         let (target, plan) = world.plan(Intent::Apply).unwrap();
         let steps = steps_of(&world.render(&target, &plan), &["backup", "job"]);
         assert_eq!(steps, [expected, vec!["job web/1"]].concat());
@@ -201,4 +206,12 @@ fn after_any_crashes_a_restore_is_resumed_and_loads_each_backup_once() {
         world.apply(Intent::Resume);
         Ok(())
     });
+}
+
+#[test]
+fn a_purged_volume_goes_only_to_its_own_index() {
+    let mut backup = Contents { is_partial: true, ..backup_of("files") };
+    backup.archives[0].index = 2;
+    let refusal = deployed().lower(&Intent::Restore(vec![backup])).unwrap_err().to_string();
+    assert!(refusal.contains("`ancor role scale files 2`"), "{refusal}");
 }

@@ -12,7 +12,9 @@ use crate::runtime::backups::{Online, has_hook};
 use crate::runtime::repository::{self, Access, Repository};
 pub use crate::runtime::repository::{Backup, BackupReason, list};
 use crate::state::state_file::StateFile;
-use crate::state::{Context, Environment, backup, catalogue, key_record, kinds, token};
+use crate::state::{
+    Context, Environment, ProtectedAction, backup, catalogue, key_record, kinds, token,
+};
 use crate::{Error, Result, notify};
 pub use verify::verify;
 
@@ -171,7 +173,11 @@ pub async fn find(context: &Context, id: &str, only: Option<&str>) -> Result<Bac
 }
 
 pub async fn delete(context: &Context, id: &str) -> Result<Backup> {
-    find(context, id, None).await?;
+    let owner = find(context, id, None).await?.environment;
+    match context.environment(&owner).await {
+        Err(Error::NotFound { .. }) => {}
+        environment => environment?.refuse_if_protected(ProtectedAction::DeleteBackup)?,
+    }
     let repository = Repository::open(context, Access::Write, &|_| {}).await?;
     let backup = repository.find(id)?;
     repository.delete(backup.clone()).await?;

@@ -3,24 +3,28 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ancor_compiler::name::RoleName;
+use ancor_compiler::name::{RoleName, VolumeId};
 use ancor_compiler::plan::Plan;
 use ancor_compiler::target::{Purpose, Target};
+use jiff::Timestamp;
 
 use super::run::progress;
 use super::{Change, ChangeError};
 use crate::executor::Controls;
-use crate::runtime::backups::{Online, StepBackups, has_hook};
+use crate::runtime::backups::{Online, StepBackups, back_up_volumes, has_hook};
 use crate::runtime::repository::{Access, Backup, BackupReason, Repository};
+use crate::state::last_backups::Renames;
 use crate::state::{Context, Environment, backup};
 use crate::{Result, notify};
 
-/// A role whose `backup` hook runs before a change.
+/// A role that is backed up before a change.
 pub(super) struct BackupFirst {
     /// The role's name before the change, and after it.
     names: [RoleName; 2],
     /// False if its data may be lost already, and the user has accepted that.
     is_required: bool,
+    /// The volumes to copy, if the role has no instance that could run its hook.
+    volumes: Vec<VolumeId>,
 }
 
 /// Chooses the roles to back up first, and returns the plan's notes on backups.
@@ -57,9 +61,19 @@ pub(super) fn choose(
     {
         let old = target.renames.iter().find(|it| it.1 == role).map_or(role, |it| it.0);
         let is_copied = target.backups.iter().any(|id| model.instances[id].placement.role == *role);
-        if has_hook(environment, old) {
-            let is_required = !lost.contains(role) || is_healthy(old);
-            chosen.push(BackupFirst { names: [old.clone(), role.clone()], is_required });
+        let has_no_instance = model.instances.values().all(|it| it.placement.role != *role);
+        let kept =
+            target.instances_of(role).iter().flat_map(|it| it.volumes.values()).map(|it| &it.id);
+        let kept = kept
+            .filter(|id| has_no_instance && model.volumes.get(*id).is_some_and(|it| it.has_data));
+        let volumes = Vec::from_iter(BTreeSet::from_iter(kept.cloned()));
+        if volumes.iter().any(|id| context.config.is_cloud(&model.volumes[id].site)) {
+            notes.push(format!("WARNING: {role} is not backed up first, because its site can read a volume only through an instance"));
+        } else if has_hook(environment, old) || !volumes.is_empty() {
+            // An unfinished change has taken a backup already, and may have left the role half replaced.
+            let is_required =
+                is_healthy(old) || !lost.contains(role) && environment.active.is_none();
+            chosen.push(BackupFirst { names: [old.clone(), role.clone()], is_required, volumes });
             notes.push(format!("{role} is backed up before the first step"));
         } else if !is_copied && lost.contains(role) {
             notes.push(format!(
@@ -67,7 +81,7 @@ pub(super) fn choose(
             ));
         } else if !is_copied {
             notes.push(format!(
-                "{role} is not backed up first, because it has neither `backup` nor a `backup` hook"
+                "{role} is not backed up first. That needs instances with a `backup` hook, or volumes and the key `backup`"
             ));
         }
     }
@@ -103,10 +117,14 @@ impl Change<'_> {
         }
         let (environment, reason) = (&self.environment, BackupReason::Change);
         let online = Online { context, environment, repository: &repository, reason };
-        for BackupFirst { names, is_required } in &self.backups_first {
+        for BackupFirst { names, is_required, volumes } in &self.backups_first {
             let role = names.iter().find(|it| has_hook(environment, it)).unwrap_or(&names[1]);
             report(&format!("Backing up {role}."));
-            match online.take(role).await {
+            let taken = match volumes.is_empty() {
+                true => online.take(role).await,
+                false => back_up_volumes(context, environment, &repository, volumes, reason).await,
+            };
+            match taken {
                 Ok(backup) => self.report_and_prune(&repository, &backup, controls).await,
                 Err(error) => self.go_without(error, *is_required, controls)?,
             }
@@ -172,6 +190,20 @@ impl Change<'_> {
             .into_iter()
             .next()
             .map_or(Ok(()), |it| Err(ChangeError::BackupFailed(it.into()).into()))
+    }
+
+    /// Makes the backups of each renamed role follow it, so that no new role of the old name prunes them.
+    pub(super) async fn rename_backups(&self) -> Result<()> {
+        let new_names = self.revision.target.renames.clone();
+        if new_names.is_empty() || self.context.config.backups.is_none() {
+            return Ok(());
+        }
+        let renames = Renames {
+            environment_id: self.environment.header.id.clone(),
+            at: Timestamp::now(),
+            new_names,
+        };
+        self.context.notes(&self.environment.name).record_renames(&renames).await
     }
 
     /// Names the backups that the steps of a failed change have taken, and releases the repository.

@@ -219,6 +219,7 @@ impl Change<'_> {
         if !has_begun {
             self.begin(lease).await?;
         }
+        self.rename_backups().await?;
         let reserving = async {
             let addresses = self.reserve().await?;
             self.wake().await;

@@ -2,20 +2,18 @@
 
 use ancor_compiler::name::VolumeId;
 use ancor_compiler::system::{Key, Phase};
-use ancor_sites::provider::Provider;
 use ancor_store::Write;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
-use tokio::process::ChildStdin;
 use utoipa::ToSchema;
 
 use super::ChangeError;
 use crate::query::{VolumeRow, volume_rows};
-use crate::runtime::backups::describe;
+use crate::runtime::backups::{back_up_volumes, describe};
 use crate::runtime::repository::{Access, Backup, BackupReason, Repository};
 use crate::runtime::sites;
 use crate::state::environment::check_name;
-use crate::state::{Context, Environment, ProtectedAction, backup, kinds};
+use crate::state::{Context, Environment, ProtectedAction, kinds};
 use crate::{Error, Result};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -51,7 +49,7 @@ pub async fn purge_volume(
     let mut backup = None;
     if backs_up && context.config.backups.is_some() && environment.model.volumes[&row.name].has_data
     {
-        let saved = Box::pin(back_up(context, &environment, &*provider, &row.name)).await;
+        let saved = Box::pin(back_up(context, &environment, &row.name)).await;
         backup = Some(
             saved
                 .map_err(|it| ChangeError::NotBackedUpBeforePurge {
@@ -74,23 +72,10 @@ pub async fn purge_volume(
     Ok(context.store.write(&lease, batch).await.map(|()| PurgedVolume { volume: row, backup })?)
 }
 
-async fn back_up(
-    context: &Context,
-    environment: &Environment,
-    provider: &dyn Provider,
-    id: &VolumeId,
-) -> Result<Backup> {
-    let (volume, repository) =
-        (&environment.model.volumes[id], Repository::open(context, Access::Write, &|_| {}).await?);
-    // The volume of a replica can be restored into its master.
-    let master = environment.latest().and_then(|it| it.target.blueprint.master_of(&volume.role));
-    let mut backup =
-        Backup::begin(environment, master.unwrap_or(&volume.role), BackupReason::Purge);
-    let read =
-        async |output: &mut ChildStdin| Ok(provider.read_volume(id, volume.host, output).await?);
-    let saved = repository.add_archive(&backup, read).await?;
-    backup.add(volume.index, Some(&volume.key), saved);
-    repository.complete(backup, &backup::export(context).await?.to_text()).await
+async fn back_up(context: &Context, environment: &Environment, id: &VolumeId) -> Result<Backup> {
+    let repository = Repository::open(context, Access::Write, &|_| {}).await?;
+    let ids = std::slice::from_ref(id);
+    back_up_volumes(context, environment, &repository, ids, BackupReason::Purge).await
 }
 
 /// Destroys the instances, volumes and networks of a scratch environment, without running hooks.

@@ -41,7 +41,10 @@ pub(super) fn read<'a>(
     let env = reader.texts_by_key(&fields, "env");
     let given = reader.required(entry, &fields, "repository", "/srv/backups")?;
     let text = reader.text(given)?.trim();
-    let has_backend = text.split('/').next().is_some_and(|it| it.contains(':'));
+    let (text, has_backend) = match text.strip_prefix("local:") {
+        Some(path) => (path, false),
+        None => (text, text.split('/').next().is_some_and(|it| it.contains(':'))),
+    };
     let help = match text {
         "" => Some("name a folder, or a location like `s3:s3.example.org/BUCKET`"),
         _ if text.starts_with('~') => Some("write the whole path, since no shell expands `~` here"),

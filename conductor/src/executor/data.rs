@@ -12,7 +12,8 @@ use crate::Result;
 use crate::runtime::backups::{StepBackups, describe};
 use crate::runtime::configurer::Lifecycle;
 use crate::runtime::jobs::Runner;
-use crate::state::Environment;
+use crate::state::job_runs::JobState;
+use crate::state::{Environment, Notes};
 
 impl Effects {
     pub(super) fn job(
@@ -54,10 +55,18 @@ impl Effects {
     ) -> Effect<()> {
         let (lifecycle, backups) = (self.subject(environment, id, reason), self.backups.clone());
         let archives = self.target.restores.iter().find_map(|it| it.archives.get(id)).cloned();
+        let model = &environment.model;
+        let role =
+            model.instances.get(id).filter(|_| archives.is_some()).map(|it| &it.placement.role);
+        let members = role.into_iter().flat_map(|role| self.members_of(model, role));
+        let members =
+            Vec::from_iter(members.filter_map(|it| self.lifecycle(model, it, reason).ok()));
+        let store = self.store.clone();
         let (redactor, environment, force) =
             (self.redactor.clone(), environment.name.clone(), self.force);
         let effect = async move {
             let (lifecycle, backups) = (lifecycle?, backups.ok_or(StepError::NoRepository)?);
+            stop_jobs(&Notes::new(&*store, &environment), &members).await?;
             let saved = match (operation, archives) {
                 (Operation::Backup, None) => {
                     return backups.back_up(&lifecycle, &environment, &redactor).await;
@@ -104,4 +113,15 @@ pub(super) async fn require_backups(backups: Option<Arc<StepBackups>>) -> Result
         Some(error) => Err(StepError::NotBackedUp(error.to_string()).into()),
         None => Ok(()),
     }
+}
+
+/// A role that a hook restores keeps running, but its jobs must not write to the data meanwhile.
+async fn stop_jobs(notes: &Notes<'_>, members: &[Lifecycle]) -> Result<()> {
+    for run in notes.job_runs().await?.iter().filter(|it| it.state == JobState::Running) {
+        if let Some(it) = members.iter().find(|it| it.instance.placement.id == run.instance_id) {
+            it.stop_job(run).await?;
+            it.follow_job(run, &mut tokio::io::sink()).await?;
+        }
+    }
+    Ok(())
 }

@@ -168,6 +168,8 @@ pub enum ProtectedAction {
     ReplaceSystem,
     #[error("its volumes cannot be deleted")]
     DeleteVolume,
+    #[error("its backups cannot be deleted")]
+    DeleteBackup,
     #[error("it cannot be given a lifetime")]
     SetLifetime,
     #[error("its data cannot be replaced with a backup")]

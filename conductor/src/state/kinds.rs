@@ -35,6 +35,7 @@ const NOTE_KINDS: &[&str] = &[
     job_runs::RUN,
     job_runs::LOG,
     last_backups::KIND,
+    last_backups::RENAMES,
     notes::SCHEDULE,
     SUPERVISION_SETTINGS,
     SUPERVISOR_RECORD,

@@ -12,6 +12,16 @@ use crate::Result;
 
 /// A record's key is the role.
 pub(crate) const KIND: &str = "backup";
+/// A record's key sorts by time.
+pub(crate) const RENAMES: &str = "backup_renames";
+
+/// The roles that one change has renamed. Their earlier backups have the old names in the repository.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Renames {
+    pub environment_id: String,
+    pub at: Timestamp,
+    pub new_names: BTreeMap<RoleName, RoleName>,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct LastBackup {
@@ -27,6 +37,22 @@ impl Notes<'_> {
     pub async fn last_backups(&self) -> Result<BTreeMap<RoleName, LastBackup>> {
         let records = self.read(KIND).await?;
         records.iter().map(|it| Ok((it.key.as_str().into(), decode(it)?))).collect()
+    }
+
+    pub(crate) async fn renames(&self) -> Result<Vec<Renames>> {
+        self.read(RENAMES).await?.iter().map(decode).collect()
+    }
+
+    pub(crate) async fn record_renames(&self, renames: &Renames) -> Result<()> {
+        let (last, names) = (self.last_backups().await?, &renames.new_names);
+        let key = format!("{:020}", renames.at.as_millisecond());
+        let mut batch = vec![put(RENAMES, key, Some(renames))?];
+        let mut moved = BTreeMap::from_iter(names.keys().map(|old| (old, None)));
+        moved.extend(names.iter().map(|(old, new)| (new, last.get(old))));
+        for (role, last) in moved {
+            batch.push(put(KIND, role.to_string(), last)?);
+        }
+        self.write(batch).await
     }
 
     pub async fn set_last_backup(&self, role: &RoleName, last: &LastBackup) -> Result<()> {

@@ -121,3 +121,34 @@ fn a_mistake_in_the_set_up_is_named() {
         assert_has(&home.fails(&line), &["password", "home/other"]);
     }
 }
+
+#[test]
+#[ignore = "needs restic"]
+fn no_backup_leaves_out_an_instance_and_no_other_role_prunes_one() {
+    let home = with_repository();
+    let spec = |version: u32| {
+        let configure =
+            format!("configure: touch $ANCOR_VOLUME_DATA/rows; test {version} = 1\n        run:");
+        ALONE.replace("  db:\n", "  db:\n    min: 2\n").replace("run:", &configure)
+    };
+    home.up(&spec(1));
+    let whole = create(&home, "db");
+    home.write("spec.yaml", &spec(2).replace("min: 2", "min: 2\n    version: 2"));
+    home.fails("up spec.yaml --yes --retries 0");
+    assert_has(&home.fails("backup create"), &["not in service"]);
+    home.ok("environment rollback");
+
+    let renamed = spec(1).replace("  db:\n", "  legacy:\n    renamed_from: db\n");
+    home.up(&renamed);
+    home.up(
+        &(renamed.replace("    renamed_from: db\n", "") + spec(1).split("roles:").last().unwrap())
+    );
+    let other = create(&home, "db");
+    assert_eq!(ids(&home), [whole.clone(), other]);
+    assert_has(&home.ok("status"), &[&format!("backup of legacy is {whole}")]);
+    let next = create(&home, "legacy");
+    assert!(!ids(&home).contains(&whole));
+    home.ok("environment protect production");
+    assert_has(&home.fails(&format!("backup delete {next} --yes")), &["protected"]);
+    home.ok("environment protect production --off");
+}

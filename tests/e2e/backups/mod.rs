@@ -48,6 +48,7 @@ roles:
         ready: rm up 2>/dev/null && touch was-up || test -e was-up
         reload: "true"
 jobs:
+  write: { role: db, run: 'echo write >>$HOME/events; sleep 900' }
   migrate: { role: web, run: 'echo migrated >>$HOME/master-of-$ANCOR_ENVIRONMENT; test ! -e $HOME/fail', before: [web] }"#;
 
 /// One instance with hooks, for the tests that need no other role.

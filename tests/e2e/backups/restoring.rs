@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::manual::running;
-use crate::support::{assert_has, failed};
+use crate::support::{assert_has, eventually, failed};
 
 fn password(home: &Home, environment: &str) -> Value {
     let db = home.json(&format!("-e {environment} instance list --role db"))[0]["name"].clone();
@@ -28,10 +28,12 @@ fn a_restore_stops_importers_saves_the_old_data_and_is_resumed_after_a_failure()
     assert_has(&home.fails(&restore), &["protected"]);
     home.ok("environment protect production --off");
 
-    take_events(&home);
+    let writer = home.spawn("job run write");
+    eventually(|| take_events(&home).contains("write"));
     home.write("fail", "");
     assert_has(&home.fails(&restore), &["ancor environment commit", "ancor backup restore"]);
     assert_eq!(take_events(&home), "stop web, backup db, restore db");
+    assert!(!writer.wait_with_output().unwrap().status.success());
     assert_has(&home.fails("up spec.yaml --yes"), &["--allow-data-loss"]);
     assert_has(&home.fails("job run migrate"), &["restore"]);
     remove(&home, "fail");
@@ -113,7 +115,7 @@ fn the_volumes_of_a_role_without_hooks_are_copied_while_it_is_stopped() {
             &home,
             "production",
             "files",
-            "find . -printf '%p %m %y %l\\n' | sort; cksum .hidden a*/-*",
+            "find . -printf '%p %m %y %l\\n' | sort; cksum .hidden a*/-*; stat -c %y .hidden",
         )
     };
     in_volume(&home, "production", "files", fill);

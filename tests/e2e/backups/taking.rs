@@ -60,6 +60,12 @@ fn a_failed_migration_is_undone_with_the_backup_from_before_its_first_attempt() 
     home.ok(&restore);
     assert_eq!(rows(&home, "db"), "before\n");
 
+    home.ok("down --yes");
+    home.ok("up spec.yaml --yes");
+    let kept = id(home.list("backup").iter().rfind(|it| it["role"] == "db").unwrap());
+    assert!(kept != first && rows(&home, "db") == "before\nmigrated\n");
+    home.ok(&restore.replace(&first, &kept));
+
     home.write("backup.sh", "echo the dump has failed; exit 1");
     assert_has(&home.fails("up spec.yaml --yes --set v=3"), &["the dump has failed"]);
     assert_eq!(rows(&home, "db"), "before\n");
@@ -125,7 +131,7 @@ fn two_servers_run_a_schedule_once_and_report_its_age_and_its_failure() {
     eventually(|| {
         metrics().contains(r#"ancor_backup_failed{environment="production",role="db"} 1"#)
     });
-    let page = servers[0].api.call("GET /dashboard/environments/production").text;
+    let page = servers[0].api.call("GET /environments/production").text;
     assert_has(&page, &[r#"id="backup-db""#, "&lt;i&gt;no room", r#"id="job-tick""#]);
     drop(servers);
 

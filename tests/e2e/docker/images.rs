@@ -50,7 +50,7 @@ jobs:
   fetch:
     image: "REGISTRY/tiny:1"
     imports: { left: http }
-    command: [wget, -qO-, -T, "5"]
+    command: [sh, -c]
   seed:
     image: "REGISTRY/tiny:1"
     volumes: { pages: { path: /out, size: 1GiB, shared: true } }
@@ -100,9 +100,14 @@ pub fn a_static_binary_works(home: &Home, registry: &Registry) {
     eventually(|| home.ok(&format!("-e tiny instance logs {name}")).contains("url:/token"));
 
     assert_has(&get(address, "/shared/seeded").unwrap(), &[r#""seed""#]);
-    assert_eq!(home.ok("-e tiny job run fetch -- http://left/").trim(), "left");
+    let fetch = |seconds: u32, address: &str| {
+        let line =
+            format!("/busybox timeout {seconds} /busybox wget -qO- http://{address}/ || exit 1");
+        home.command("-e tiny job run fetch --").arg(line).output().unwrap()
+    };
+    assert_eq!(crate::support::succeeded(fetch(900, "left")).trim(), "left");
     let right = Instance(home.json("-e tiny instance list --role right")[0].clone());
-    home.fails(&format!("-e tiny job run fetch -- http://{}/", right.address("http")));
+    crate::support::failed(fetch(2, &right.address("http")));
     volumes_are_copied_and_restored_without_a_shell(home, &right);
 }
 

@@ -265,7 +265,10 @@ impl Provider for Local {
             (shell::Shell { root, mark: ProcessMark::of(id.as_str()) }, Vec::new());
         let streams = Streams { input: &mut tokio::io::empty(), output, errors: &mut errors };
         match shell
-            .run(&Command::new(&["tar", "--create", "--sparse", "--file=-", "."]), streams)
+            .run(
+                &Command::new(&["tar", "--create", "--sparse", "--xattrs", "--file=-", "."]),
+                streams,
+            )
             .await?
         {
             0 => Ok(()),

@@ -302,7 +302,7 @@ impl Provider for Arc<Pool> {
     ) -> Result<()> {
         let host = host.filter(|&it| self.listed(it).is_some());
         let host = host.ok_or_else(|| SharedError::VolumeNotRead(id.clone()))?;
-        let pack = r#"{ cd "./$0" || cd "./.images/$0"; } 2>/dev/null && exec tar --create --sparse --file=- ."#;
+        let pack = r#"{ cd "./$0" || cd "./.images/$0"; } 2>/dev/null && exec tar --create --sparse --xattrs --file=- ."#;
         let (command, mut errors) = (Command::new(&["sh", "-c", pack, id.as_str()]), Vec::new());
         let mut streams = Streams { input: &mut tokio::io::empty(), output, errors: &mut errors };
         let folder = format!("{}/volumes/{}", ssh::BASE, self.owner);

@@ -4,15 +4,18 @@ mod online;
 mod steps;
 
 use ancor_compiler::backup::Archive;
-use ancor_compiler::name::RoleName;
+use ancor_compiler::name::{RoleName, VolumeId};
 use ancor_store::Store;
 use jiff::Timestamp;
+use tokio::process::ChildStdin;
 
 use super::configurer::Lifecycle;
 use super::repository::{Backup, BackupReason, Repository};
+use super::sites;
 use crate::error::Cause;
+use crate::state::backup::export;
 use crate::state::last_backups::LastBackup;
-use crate::state::{Environment, Notes};
+use crate::state::{Context, Environment, Notes};
 use crate::{Error, Result};
 pub(crate) use online::{Online, has_hook};
 pub(crate) use steps::StepBackups;
@@ -72,6 +75,33 @@ impl Backup {
         self.archives.push(Archive { index, volume: volume.map(Into::into), snapshot });
         self.size += size;
     }
+}
+
+/// Backs up volumes of one role that no instance has. `ids` must not be empty.
+pub(crate) async fn back_up_volumes(
+    context: &Context,
+    environment: &Environment,
+    repository: &Repository,
+    ids: &[VolumeId],
+    reason: BackupReason,
+) -> Result<Backup> {
+    let volumes = &environment.model.volumes;
+    // The volume of a replica can be restored into its master.
+    let role = &volumes[&ids[0]].role;
+    let master = environment.latest().and_then(|it| it.target.blueprint.master_of(role));
+    let mut backup = Backup::begin(environment, master.unwrap_or(role), reason);
+    for id in ids {
+        let volume = &volumes[id];
+        let provider = sites::connect_provider(context, environment, &volume.site).await?;
+        let read = async |output: &mut ChildStdin| {
+            Ok(provider.read_volume(id, volume.host, output).await?)
+        };
+        let saved = repository.add_archive(&backup, read).await?;
+        // A shared volume has the index 0, and goes with one of the instances.
+        let last = ids.iter().map(|id| volumes[id].index).max().filter(|_| volume.is_shared);
+        backup.add(last.unwrap_or(volume.index), Some(&volume.key), saved);
+    }
+    repository.complete(backup, &export(context).await?.to_text()).await
 }
 
 /// Runs an instance's `backup` hook, and stores what the hook has written.

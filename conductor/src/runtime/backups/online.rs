@@ -63,8 +63,19 @@ impl Online<'_> {
         }
         let first = *holders.first().ok_or(BackupError::NoInstance)?;
         let hooks = model.build_of(first).options.backup_hooks.as_ref();
+        let is_replicated = hooks.is_some_and(|it| it.is_replicated);
+        // A replacement that has not served yet may have the only copy of its index's data.
+        let lacks_holder = |it: &&Instance| {
+            it.placement.role == *role
+                && !it.leaving
+                && model.has_data(&it.placement)
+                && holders.iter().all(|other| other.placement.index != it.placement.index)
+        };
+        if let Some(it) = model.instances.values().find(lacks_holder).filter(|_| !is_replicated) {
+            return Err(BackupError::NotInService(it.placement.name.clone()).into());
+        }
         // Each list has instances with the same data, of which one is enough.
-        let choices: Vec<Vec<_>> = match hooks.is_some_and(|it| it.is_replicated) {
+        let choices: Vec<Vec<_>> = match is_replicated {
             true => vec![holders],
             false => {
                 holders.into_iter().map(|it| self.replicas_of(it).chain([it]).collect()).collect()

@@ -23,8 +23,10 @@ create_folder() {
     mkdir -m 700 "$path" && chown --reference="$root/work" "$path"
 }
 
+# The times of access and of change would make every archive differ from the last.
 pack() {
-    tar --create --file=- --sparse --blocking-factor=128 --directory="$path/" --exclude=./lost+found "$@" .
+    tar --create --file=- --sparse --xattrs --pax-option=exthdr.name=%d/PaxHeaders/%f,delete=atime,delete=ctime \
+        --blocking-factor=128 --directory="$path/" --exclude=./lost+found "$@" .
 }
 
 # The input is read to its end, so that its writer can confirm that it is complete.
@@ -40,7 +42,7 @@ unpack-folder) create_folder && unpack --no-same-owner && chown -hR --reference=
 pack-volume) pack "$@" ;;
 # Status 1 says that a file changed while it was read, which the other users of a shared volume can cause.
 pack-shared-volume) pack "$@" || [ $? = 1 ] ;;
-unpack-volume) empty "$path" && unpack --preserve-permissions "$@" && sync -f "$path/" ;;
+unpack-volume) empty "$path" && unpack --preserve-permissions --xattrs --xattrs-include='*' "$@" && sync -f "$path/" ;;
 # On a shared host each instance has a user of its own.
 give-volume) chown -hR --reference="$path/" "$path/" ;;
 esac

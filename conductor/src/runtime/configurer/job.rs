@@ -55,7 +55,7 @@ impl Lifecycle {
         run: &JobRun,
         arguments: &[String],
     ) -> Result<()> {
-        let line = job.run.as_deref().map(|it| with_arguments(it, arguments)).unwrap_or_default();
+        let line = job.command(!arguments.is_empty()).unwrap_or_default();
         let line = match self.build.method.container() {
             Some(_) => container::call(&format!(r#"job {} "$@""#, quoted(&line))),
             None => line,
@@ -102,13 +102,4 @@ impl Lifecycle {
 /// A restored store can repeat a run's number, so the time is a part of its identity.
 fn identity(run: &JobRun) -> String {
     format!("{}-{}", run.number, run.started_at.as_millisecond())
-}
-
-/// Arguments follow the command, unless the command itself says where they go.
-fn with_arguments(line: &str, arguments: &[String]) -> String {
-    let places_them = ["$@", "$*", "$1", "${@", "${1"].iter().any(|it| line.contains(it));
-    match arguments.is_empty() || places_them {
-        true => line.into(),
-        false => format!(r#"{} "$@""#, line.trim_end()),
-    }
 }

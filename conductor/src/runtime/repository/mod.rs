@@ -6,6 +6,7 @@ mod record;
 mod restic;
 mod retention;
 
+use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ancor_compiler::backup::Archive;
@@ -48,7 +49,7 @@ pub(crate) fn config(context: &Context) -> Result<&BackupConfig> {
 /// Lists the repository without waiting for a backup that is running.
 pub async fn inventory(context: &Context) -> Result<Inventory> {
     let restic = Restic::of(context, Access::Read).await?;
-    Ok(restic.inventory(&["--no-lock"]).await?)
+    restic.inventory(&["--no-lock"]).await?.with_current_names(context).await
 }
 
 /// Like [`inventory`], but a repository that has not been created yet is empty.
@@ -62,7 +63,7 @@ pub async fn list(context: &Context) -> Result<Vec<Backup>> {
     }
     match Restic::of(context, Access::Read).await?.inventory(&["--no-lock"]).await {
         Err(Failure { obstacle: Obstacle::NoRepository, .. }) => Ok(Vec::new()),
-        inventory => Ok(inventory?.backups),
+        inventory => Ok(inventory?.with_current_names(context).await?.backups),
     }
 }
 
@@ -74,6 +75,21 @@ pub(crate) async fn read_state(context: &Context, record: &str) -> Result<StateF
 }
 
 impl Inventory {
+    /// Gives each backup the name that its role has now.
+    async fn with_current_names(mut self, context: &Context) -> Result<Self> {
+        for name in BTreeSet::from_iter(self.backups.iter().map(|it| it.environment.clone())) {
+            for renames in context.notes(&name).renames().await? {
+                let earlier = self.backups.iter_mut().filter(|it| {
+                    it.environment_id == renames.environment_id && it.created_at <= renames.at
+                });
+                earlier.for_each(|it| {
+                    it.role = renames.new_names.get(&it.role).unwrap_or(&it.role).clone()
+                });
+            }
+        }
+        Ok(self)
+    }
+
     pub fn find(&self, id: &str) -> Result<&Backup> {
         let found = self.backups.iter().find(|it| it.id.eq_ignore_ascii_case(id.trim()));
         found.ok_or_else(|| Error::not_found("backup", id, "`ancor backup list` shows the ids"))
@@ -150,7 +166,7 @@ impl Repository {
                 ));
                 Inventory::default()
             }
-            inventory => inventory?,
+            inventory => inventory?.with_current_names(context).await?,
         };
         Ok(Self { restic, inventory: inventory.into(), lease })
     }
