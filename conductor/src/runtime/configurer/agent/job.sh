@@ -17,7 +17,7 @@ start_job() {
     exec 8>"$folder/lock"
     flock -w 2 8 || { echo "an earlier run is still going on the instance" && exit "$FAILED"; }
     rm -f "$folder/ended" "$folder/pipe" "$folder/group" "$folder/stopped" "$folder/written"
-    mkfifo "$folder/pipe" && : >"$folder/output" && echo "$2" >"$folder/run" || exit "$FAILED"
+    mkfifo "$folder/pipe" && (umask 077 && : >"$folder/output") && echo "$2" >"$folder/run" || exit "$FAILED"
     detach sh "$root/agent" run-job 0 "$seconds" "$command" "$@" </dev/null
 }
 
