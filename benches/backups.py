@@ -42,7 +42,7 @@ def backup(tools: Tools, scratch: Path) -> None:
         ancor.run(f"instance exec {name} -- printenv ANCOR_VOLUME_DATA")
         volume = Path(ancor.output().strip())
         header("MiB", "Wall s", "restic, wall s", "Ratio", "Peak MiB", "restic, peak MiB")
-        for size in (512, 2048, 4096):
+        for size in (512, 2048):
             for nth in range(len(os.listdir(volume)), size // FILE_MIB):
                 (volume / str(nth)).write_bytes(os.urandom(FILE_MIB << 20))
             costs: tuple[list[Cost], list[Cost]] = ([], [])

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::blueprint::Build;
 use crate::name::{InstanceId, RoleName};
 use crate::policy::Schedule;
 
@@ -16,13 +15,6 @@ pub struct BackupPolicy {
     pub keep: Option<u32>,
     /// Whether a scheduled backup may stop the role's only instance.
     pub allows_downtime: bool,
-}
-
-impl BackupPolicy {
-    /// Whether each scheduled backup would need a waiver that it does not have.
-    pub fn is_refused_for_one_instance(&self, build: &Build) -> bool {
-        self.schedule.is_some() && !self.allows_downtime && build.options.backup_hooks.is_none()
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{Blueprint, Link};
+use super::{Blueprint, Build, Link};
+use crate::backup::BackupPolicy;
 use crate::name::RoleName;
 
 impl Blueprint {
@@ -55,4 +56,11 @@ fn closure<'a>(
         next.extend(neighbours(role).into_iter().filter(|it| reached.insert(it)));
     }
     reached
+}
+
+impl BackupPolicy {
+    /// Whether each scheduled backup would need a waiver that it does not have.
+    pub fn is_refused_for_one_instance(&self, build: &Build) -> bool {
+        self.schedule.is_some() && !self.allows_downtime && build.options.backup_hooks.is_none()
+    }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::change::{ChangeError, check_backup_role};
-use crate::runtime::backups::{Online, has_hook};
+use crate::runtime::backups::{Online, back_up_store, has_hook};
 use crate::runtime::repository::{self, Access, Repository};
 pub use crate::runtime::repository::{Backup, BackupReason, list};
 use crate::state::state_file::StateFile;
@@ -142,11 +142,6 @@ pub async fn back_up_store_if_changed(
     back_up_store(context).await?;
     *seen = now;
     Ok(())
-}
-
-pub(crate) async fn back_up_store(context: &Context) -> Result<()> {
-    let repository = Repository::open(context, Access::Write, &|_| {}).await?;
-    repository.back_up_store(&backup::export(context).await?.to_text()).await.map(drop)
 }
 
 /// Reads the store as a backup has it, by default the latest.

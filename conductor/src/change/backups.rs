@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use super::run::progress;
 use super::{Change, ChangeError};
 use crate::executor::Controls;
-use crate::runtime::backups::{Online, StepBackups, back_up_volumes, has_hook};
+use crate::runtime::backups::{Online, StepBackups, back_up_store, back_up_volumes, has_hook};
 use crate::runtime::repository::{Access, Backup, BackupReason, Repository};
 use crate::state::last_backups::Renames;
 use crate::state::{Context, Environment, backup};
@@ -178,7 +178,7 @@ impl Change<'_> {
         // The change's backups have the store from before it, which names instances that are gone.
         if self.takes_backups
             && self.revision.target.purpose != Purpose::Backup
-            && let Err(error) = Box::pin(crate::backups::back_up_store(self.context)).await
+            && let Err(error) = Box::pin(back_up_store(self.context)).await
         {
             progress(controls, &format!("warning: {error}"));
         }

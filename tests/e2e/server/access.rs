@@ -51,6 +51,9 @@ const ROUTES: [(&str, &[&str]); 8] = [
             "GET /v1/instances/{id}",
             "GET /v1/instances/{id}/logs",
             "GET /v1/events",
+            "GET /v1/backups",
+            "GET /v1/environments/{slug}/jobs",
+            "GET /v1/environments/{slug}/jobs/{name}/logs",
         ],
     ),
     (
@@ -94,6 +97,10 @@ const ROUTES: [(&str, &[&str]); 8] = [
             "DELETE /v1/instances/{id}",
             "POST /v1/instances/{role}/replace_all",
             "POST /v1/instances/{id}/exec",
+            "POST /v1/environments/{slug}/jobs/{name}/runs",
+            "POST /v1/environments/{slug}/jobs/{name}/stop",
+            "POST /v1/environments/{slug}/backups",
+            "POST /v1/backups/{id}/verify",
         ],
     ),
     (
@@ -105,6 +112,8 @@ const ROUTES: [(&str, &[&str]); 8] = [
             "DELETE /v1/tokens/{id}",
             "GET /v1/state",
             "POST /v1/state",
+            "POST /v1/state/from-backup",
+            "DELETE /v1/backups/{id}",
             "PUT /v1/templates/{name}",
             "DELETE /v1/templates/{name}",
         ],
@@ -148,6 +157,8 @@ fn attempt(api: &Api, route: &str, instance: &str) -> Answer {
         "PUT /v1/templates/{name}" => json!({ "spec": spec, "terms": { "description": "A pair" } }),
         "POST /v1/requests" => json!({ "template": "quickstart" }),
         "POST /v1/requests/{id}" => json!({ "action": "renew" }),
+        "POST /v1/environments/{slug}/backups"
+        | "POST /v1/environments/{slug}/jobs/{name}/runs" => json!({}),
         "POST /v1/tokens" => json!({ "name": "more", "scopes": ["operate"] }),
         _ => return api.call(&filled),
     };
@@ -211,6 +222,13 @@ fn every_route_refuses_a_missing_wrong_or_under_scoped_token() {
             "volumes/{name}",
             "requests/{id}",
             "hosts/changes",
+            "backups",
+            "backups/{id}",
+            "verify",
+            "from-backup",
+            "{name}/logs",
+            "{name}/runs",
+            "{name}/stop",
         ]
         .iter()
         .any(|it| route.ends_with(it));

@@ -147,14 +147,14 @@ fn an_unknown_kind_of_record_stops_every_change_and_is_kept_by_a_backup() {
         put(
             &home,
             space,
-            &[Record { kind: "backup".into(), key: "1".into(), value: b"{}".into() }],
+            &[Record { kind: "future".into(), key: "1".into(), value: b"{}".into() }],
         );
         let before = home.ok("state export");
         for line in ["instance add a", "down --yes", "environment repair", "volume purge any --yes"]
         {
             assert_has(
                 &home.fails(line),
-                &["from a newer ancor", "`backup` records", "Upgrade ancor"],
+                &["from a newer ancor", "`future` records", "Upgrade ancor"],
             );
         }
         assert_eq!(home.ok("state export"), before);
@@ -164,7 +164,7 @@ fn an_unknown_kind_of_record_stops_every_change_and_is_kept_by_a_backup() {
         restored.ok("state import backup");
         assert_eq!(restored.ok("state export"), before);
 
-        block_on(open(&home).write_unleased(space, vec![Write::DeleteKind("backup")])).unwrap();
+        block_on(open(&home).write_unleased(space, vec![Write::DeleteKind("future")])).unwrap();
         home.ok("down --yes");
     }
 }

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use tokio::process::ChildStdin;
 
 use super::configurer::Lifecycle;
-use super::repository::{Backup, BackupReason, Repository};
+use super::repository::{Access, Backup, BackupReason, Repository};
 use super::sites;
 use crate::error::Cause;
 use crate::state::backup::export;
@@ -146,4 +146,9 @@ pub(crate) fn describe(error: &Error) -> String {
         }
         error => error.in_one_line(),
     }
+}
+
+pub(crate) async fn back_up_store(context: &Context) -> Result<()> {
+    let repository = Repository::open(context, Access::Write, &|_| {}).await?;
+    repository.back_up_store(&export(context).await?.to_text()).await.map(drop)
 }
