@@ -34,7 +34,8 @@ def backup(tools: Tools, scratch: Path) -> None:
         measure([restic, "init"], scratch, variables)
         return measure([restic, "--no-cache", "--quiet", "backup", volume], scratch, variables)
 
-    ancor.write("roles: { idle: { min: 0 } }", "empty.yaml")
+    idle = "roles: { idle: { min: 0, implementations: { it: { run: sleep 1 } } } }"
+    ancor.write(idle, "empty.yaml")
     ancor.run("-e empty up empty.yaml --yes")
     ancor.run("up spec.yaml --yes")
     try:

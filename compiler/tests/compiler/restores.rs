@@ -120,6 +120,7 @@ fn a_restore_and_a_copy_of_a_single_instance_need_the_downtime_waiver() {
     let (target, plan) = world.plan(copy()).unwrap();
     let steps = steps_of(&world.render(&target, &plan), &["stop", "backup", "start"]);
     assert_eq!(steps, ["stop files/1", "backup files/1", "start files/1"]);
+    assert!(format!("{:?}", plan.steps).contains("Ready { watch: 0ns }"));
 }
 
 #[test]
