@@ -44,7 +44,7 @@ roles:
     imports: { db: sql, replica: sql }
     implementations:
       it:
-        run: trap 'echo stop web >>$HOME/events; exit' TERM; echo start web >>$HOME/events; touch up; sleep 900 & wait
+        run: trap 'echo stop web >>$HOME/events; exit' TERM; echo start web >>$HOME/events; touch up; while :; do sleep 900 & wait; done
         ready: rm up 2>/dev/null && touch was-up || test -e was-up
         reload: "true"
 jobs:

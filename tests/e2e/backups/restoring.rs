@@ -102,7 +102,7 @@ fn a_lost_store_is_imported_with_the_instances_of_the_last_release() {
 #[ignore = "needs restic"]
 fn the_volumes_of_a_role_without_hooks_are_copied_while_it_is_stopped() {
     let home = with_repository();
-    let run = "cd $ANCOR_VOLUME_DATA; trap 'rm lock; exit' TERM; touch lock; sleep 900 & wait";
+    let run = "cd $ANCOR_VOLUME_DATA; trap 'rm lock; exit' TERM; touch lock; while :; do sleep 900 & wait; done";
     let implementation =
         serde_json::json!({ "run": run, "ready": "test -e $ANCOR_VOLUME_DATA/lock" });
     let volumes = "{ data: { path: /data, size: 1GiB }, empty: { path: /empty, size: 1GiB } }";

@@ -14,15 +14,8 @@ use crate::support::supervised::{self, await_decision};
 use crate::support::{Home, eventually, help, rig};
 
 /// What these print is the same with `--json` and without, and is not the result of an operation.
-const WITHOUT_JSON: [&str; 7] = [
-    "completions",
-    "instance exec",
-    "instance logs",
-    "job logs",
-    "role exec",
-    "role logs",
-    "schema",
-];
+const WITHOUT_JSON: [&str; 6] =
+    ["completions", "instance exec", "instance logs", "role exec", "role logs", "schema"];
 
 /// These need Puppet, hosts, Compose or restic. The suites that have those read their JSON.
 const NEEDS_A_SERVICE: [&str; 9] = [
@@ -181,7 +174,7 @@ fn jobs(recorder: &mut Recorder) {
     eventually(|| home.path("waiting").exists());
     recorder.run("job stop wait");
     run.wait_with_output().unwrap();
-    recorder.all("job run wait -- 0; job list; job list wait");
+    recorder.all("job run wait -- 0; job list; job list wait; job logs wait");
 }
 
 fn serving(recorder: &mut Recorder) {
