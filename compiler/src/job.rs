@@ -24,9 +24,7 @@ pub struct Job {
 
 impl Job {
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
-}
 
-impl Job {
     /// Returns the shell command for a run. Arguments follow the command, unless the command itself
     /// uses them. Returns `None` if they cannot follow, because the shell would run or drop them.
     pub fn command(&self, has_arguments: bool) -> Option<String> {

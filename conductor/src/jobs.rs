@@ -172,7 +172,7 @@ impl<'a> JobHandle<'a> {
     ) -> Result<ActiveRun> {
         let environment = &self.snapshot.environment;
         kinds::refuse_unknown_kinds(self.context, &environment.name).await?;
-        if environment.model.instances.values().any(|it| it.restore.is_some()) {
+        if environment.model.is_restoring() {
             return Err(JobError::DuringRestore.into());
         }
         let (_, job) =
@@ -298,7 +298,7 @@ impl<'a> JobHandle<'a> {
     }
 
     async fn notify_of_failure(&self, run: &JobRun) -> Result<()> {
-        if matches!(run.state, JobState::Running | JobState::Succeeded) {
+        if !run.has_failed() {
             return Ok(());
         }
         let JobRun { job, number, .. } = run;

@@ -93,7 +93,7 @@ impl Metrics {
             }
             for job in jobs::stored_rows(context, &read_model).await? {
                 let last = job.runs.iter().rfind(|it| it.state != JobState::Running);
-                let has_failed = last.is_some_and(|it| it.state != JobState::Succeeded);
+                let has_failed = last.is_some_and(|it| it.has_failed());
                 job_failures
                     .get_or_create(&vec![environment.clone(), ("name", job.name)])
                     .set(has_failed.into());

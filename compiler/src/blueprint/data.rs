@@ -46,7 +46,8 @@ impl Blueprint {
     }
 }
 
-fn closure<'a>(
+/// The roles `first`, and all that can be reached from them.
+pub(super) fn closure<'a>(
     first: impl IntoIterator<Item = &'a RoleName>,
     neighbours: impl Fn(&RoleName) -> Vec<&'a RoleName>,
 ) -> BTreeSet<&'a RoleName> {

@@ -1,8 +1,7 @@
 //! What a blueprint says about its `before` jobs.
 
-use std::collections::BTreeSet;
-
 use super::Blueprint;
+use super::data::closure;
 use crate::job::Job;
 use crate::name::{Digest, RoleName};
 
@@ -18,11 +17,10 @@ impl Blueprint {
     /// Whether a job of `first` comes before `second`, directly or through the jobs of other roles.
     /// If that holds both ways, the two roles' jobs run in any order.
     pub fn has_job_before(&self, first: &RoleName, second: &RoleName) -> bool {
-        let (mut reached, mut next) = (BTreeSet::new(), vec![first]);
-        while let Some(role) = next.pop() {
-            let later = self.jobs.values().filter(|it| it.role == *role).flat_map(|it| &it.before);
-            next.extend(later.filter(|it| reached.insert(*it)));
-        }
-        reached.contains(second)
+        let later = |role: &RoleName| {
+            let jobs = self.jobs.values().filter(|it| it.role == *role);
+            Vec::from_iter(jobs.flat_map(|it| &it.before))
+        };
+        closure(later(first), later).contains(second)
     }
 }

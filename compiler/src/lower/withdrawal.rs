@@ -26,8 +26,9 @@ pub(super) fn faults(baseline: Baseline, intent: &Intent) -> Faults {
 /// change an immutable importer's data.
 pub(super) fn withdraw(model: &SystemModel, target: &mut Target) {
     let is_unrepaired = |it: &Placement| {
-        let is_restored = target.restores.iter().any(|restore| restore.role == it.role);
-        model.has_failed(&it.id) && target.faults.remedy(&it.id).is_none() && !is_restored
+        model.has_failed(&it.id)
+            && target.faults.remedy(&it.id).is_none()
+            && !target.is_restored(&it.role)
     };
     let mut withdrawn = HashSet::default();
     for members in target.instances.chunk_by(|a, b| a.role == b.role) {

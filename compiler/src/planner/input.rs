@@ -358,7 +358,7 @@ impl<'a> PlannerInput<'a> {
         let Some((wanted, _)) = &self.roles[role].wanted else { return Duration::ZERO };
         let can_be_checked = !wanted.is_external() && !wanted.build.method.is_immutable();
         // A backup restarts an instance with nothing changed, so there is nothing new to watch.
-        let is_backup = self.target.purpose == crate::target::Purpose::Backup;
+        let is_backup = self.target.purpose == Purpose::Backup;
         let default =
             if can_be_checked && !is_backup { Rollout::DEFAULT_WATCH } else { Duration::ZERO };
         wanted.rollout.watch.unwrap_or(default)

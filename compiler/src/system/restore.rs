@@ -32,6 +32,10 @@ pub(crate) enum RestoreStage<'a> {
 }
 
 impl Target {
+    pub fn is_restored(&self, role: &RoleName) -> bool {
+        self.restores.iter().any(|it| it.role == *role)
+    }
+
     /// The instances that load a part of the backup.
     pub(crate) fn loading(&self, restore: &Restore) -> impl Iterator<Item = &Placement> {
         self.instances_of(&restore.role).iter().filter(|it| restore.archives.contains_key(&it.id))
@@ -92,8 +96,7 @@ impl SystemModel {
                 && (started.contains(&it.role) || present.contains(&it.role))
         };
         target.instances.retain(runs);
-        let is_restored = |role: &RoleName| whole.restores.iter().any(|it| it.role == *role);
-        for it in target.instances.iter_mut().filter(|it| !is_last && is_restored(&it.role)) {
+        for it in target.instances.iter_mut().filter(|it| !is_last && whole.is_restored(&it.role)) {
             it.public_address = None;
         }
         for it in existing().filter(|it| stopped.contains(&it.placement.role)) {
@@ -120,6 +123,11 @@ impl SystemModel {
         self.has_served(&it.id) || volumes.any(|it| it.has_data)
     }
 
+    /// Whether some instance has still to load a backup.
+    pub fn is_restoring(&self) -> bool {
+        self.instances.values().any(|it| it.restore.is_some())
+    }
+
     /// Whether a restore has still to back the role up. It has then overwritten nothing.
     pub fn awaits_backup(&self, role: &RoleName) -> bool {
         let mut members = self.instances.values().filter(|it| it.placement.role == *role);
@@ -129,10 +137,10 @@ impl SystemModel {
     /// The instances whose data an unfinished restore may have half overwritten, and that the target
     /// would keep as they are.
     pub fn half_restored<'a>(&self, target: &'a Target) -> Vec<&'a Placement> {
-        let is_restored = |role: &RoleName| target.restores.iter().any(|it| it.role == *role);
         let begun = self.instances.values().filter(|it| it.restore.is_some());
         let roles: BTreeSet<_> = begun.map(|it| &it.placement.role).collect();
-        let roles = roles.into_iter().filter(|it| !self.awaits_backup(it) && !is_restored(it));
+        let roles =
+            roles.into_iter().filter(|it| !self.awaits_backup(it) && !target.is_restored(it));
         roles.flat_map(|it| target.instances_of(it)).collect()
     }
 

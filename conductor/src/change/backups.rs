@@ -56,9 +56,7 @@ pub(super) fn choose(
             notes.push(format!("WARNING: the scheduled backups of {name} will fail, because they would stop its only instance. Add `allow_downtime: true` to its `backup`"));
         }
     }
-    for &role in
-        at_risk.union(&lost).filter(|it| target.restores.iter().all(|other| other.role != ***it))
-    {
+    for &role in at_risk.union(&lost).filter(|it| !target.is_restored(it)) {
         let old = target.renames.iter().find(|it| it.1 == role).map_or(role, |it| it.0);
         let is_copied = target.backups.iter().any(|id| model.instances[id].placement.role == *role);
         let has_no_instance = model.instances.values().all(|it| it.placement.role != *role);

@@ -56,6 +56,7 @@ pub struct Change<'a> {
     pub(super) backups_first: Vec<BackupFirst>,
     /// Holds the repository while a plan with backup or restore steps runs.
     pub(super) backups: Option<Arc<StepBackups>>,
+    /// Whether any plan of this change has been set up to take a backup.
     pub(super) takes_backups: bool,
     /// Whether a change was unfinished when this one was planned.
     pub(super) follows_unfinished: bool,

@@ -66,18 +66,14 @@ impl Effects {
             (self.redactor.clone(), environment.name.clone(), self.force);
         let effect = async move {
             let (lifecycle, backups) = (lifecycle?, backups.ok_or(StepError::NoRepository)?);
-            stop_jobs(&Notes::new(&*store, &environment), &members).await?;
-            let saved = match (operation, archives) {
-                (Operation::Backup, None) => {
-                    return backups.back_up(&lifecycle, &environment, &redactor).await;
-                }
-                (Operation::Backup, Some(_)) => {
-                    backups.back_up(&lifecycle, &environment, &redactor).await
-                }
-                (_, archives) => {
-                    return backups.restore(&lifecycle, &archives.unwrap_or_default()).await;
-                }
+            let Some(archives) = archives else {
+                return backups.back_up(&lifecycle, &environment, &redactor).await;
             };
+            stop_jobs(&Notes::new(&*store, &environment), &members).await?;
+            if operation != Operation::Backup {
+                return backups.restore(&lifecycle, &archives).await;
+            }
+            let saved = backups.back_up(&lifecycle, &environment, &redactor).await;
             // The data that a restore overwrites may be too damaged for a backup.
             saved.or_else(|it| {
                 if force { Ok(()) } else { Err(StepError::NotBackedUp(describe(&it)).into()) }

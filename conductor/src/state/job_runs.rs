@@ -52,6 +52,11 @@ pub enum JobState {
 }
 
 impl JobRun {
+    /// Whether the run has ended without succeeding.
+    pub fn has_failed(&self) -> bool {
+        !matches!(self.state, JobState::Running | JobState::Succeeded)
+    }
+
     /// Completes a sentence whose subject is the run.
     pub fn outcome(&self) -> String {
         match (self.state, self.status) {

@@ -78,7 +78,7 @@ pub async fn due_tasks(
 }
 
 fn schedules(environment: &Environment) -> BTreeMap<ScheduledTask, &Schedule> {
-    let is_restoring = environment.model.instances.values().any(|it| it.restore.is_some());
+    let is_restoring = environment.model.is_restoring();
     let Some(committed) = environment.committed.as_ref().filter(|_| !is_restoring) else {
         return BTreeMap::new();
     };

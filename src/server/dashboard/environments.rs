@@ -4,7 +4,6 @@ use ancor_conductor::jobs::{self, JobRow};
 use ancor_conductor::query::{self, GoalRow, ReadModel, RoleRow};
 use ancor_conductor::state::Context;
 use ancor_conductor::state::credentials::{Credential, CredentialKind};
-use ancor_conductor::state::job_runs::JobState;
 use ancor_conductor::state::token::Scope;
 use ancor_conductor::supervisor::{self, Instruction};
 use ancor_conductor::{Error, catalogue, change};
@@ -123,7 +122,7 @@ async fn job_views(
 ) -> ancor_conductor::Result<Vec<Value>> {
     let view = |it: JobRow| {
         let last = it.runs.last().map(|run| {
-            let has_failed = !matches!(run.state, JobState::Running | JobState::Succeeded);
+            let has_failed = run.has_failed();
             json!({ "started_at": run.started_at, "outcome": run.outcome(), "has_failed": has_failed })
         });
         json!({ "it": it, "last": last })

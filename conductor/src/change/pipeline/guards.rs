@@ -36,7 +36,7 @@ pub(super) fn check(environment: &Environment, live: &LiveState, draft: &mut Dra
 /// Refuses to overwrite protected data, and to go on with data that a restore has half overwritten.
 fn check_restores(environment: &Environment, model: &SystemModel, draft: &mut Draft) -> Result<()> {
     let Draft { target, plan, .. } = draft;
-    if !target.restores.is_empty() && model.instances.values().all(|it| it.restore.is_none()) {
+    if !target.restores.is_empty() && !model.is_restoring() {
         environment.refuse_if_protected(ProtectedAction::Restore)?;
     }
     let names = Vec::from_iter(model.half_restored(target).into_iter().map(|it| it.name.clone()));
