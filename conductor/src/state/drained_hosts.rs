@@ -8,7 +8,7 @@ use ancor_compiler::name::SiteName;
 use super::{Context, put};
 use crate::Result;
 
-pub(super) const SPACE: &str = "@hosts";
+pub(crate) const SPACE: &str = "@hosts";
 const KIND: &str = "drained";
 
 pub(crate) async fn at(context: &Context, site: &SiteName) -> Result<BTreeSet<Ipv4Addr>> {

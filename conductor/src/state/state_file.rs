@@ -13,7 +13,7 @@ use super::catalogue::{self, Catalogue};
 use super::environment::check_name;
 use super::key_record::{self, KeyRecord};
 use super::lossless::{self, ReadError};
-use super::{Environment, StateError, decode, notes, token};
+use super::{Environment, StateError, decode, drained_hosts, notes, token};
 use crate::{Error, Result};
 
 /// Records by space.
@@ -137,6 +137,9 @@ fn check(space: &str, records: &[Record]) -> Result<()> {
     }
     if space == key_record::SPACE {
         return records.iter().try_for_each(|record| decode::<KeyRecord>(record).map(drop));
+    }
+    if space == drained_hosts::SPACE {
+        return records.iter().try_for_each(|record| decode::<jiff::Timestamp>(record).map(drop));
     }
     if space == catalogue::SPACE {
         return Catalogue::from_records(records).map(drop);

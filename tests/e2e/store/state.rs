@@ -72,6 +72,20 @@ fn a_backup_restores_a_lost_store_and_its_change_resumes() {
 }
 
 #[test]
+fn a_host_stays_drained_after_an_import() {
+    let [old, new] = [(); 2].map(|()| Home::new());
+    let site = "{ provider: static, hosts: [{ address: 127.0.0.1, port: 1, memory: 1GiB }] }";
+    for home in [&old, &new] {
+        home.write("home/ancor.yaml", &format!("sites: {{ rack: {site} }}"));
+    }
+    old.ok("host drain 127.0.0.1");
+    assert_eq!(new.json("host list")[0]["is_drained"], false);
+    new.write("export", &old.ok("state export"));
+    new.ok("state import export");
+    assert_eq!(new.json("host list")[0]["is_drained"], true);
+}
+
+#[test]
 fn an_import_that_is_damaged_newer_or_in_the_way_changes_nothing() {
     let (home, whole) = (Home::new(), fixture("state.jsonl"));
     home.ok("environment add production");
