@@ -11,13 +11,17 @@ use crate::target::{Purpose, Target};
 
 const KEPT_RELEASES: usize = 100;
 
+/// Precedes an entry that a restore may have undone. It counts only while its release stays deployed.
+const RESTORED: &str = "restored:";
+
 impl SystemModel {
     pub fn has_migrated(&self, role: &RoleName, build: &Build) -> bool {
         build.release().is_none_or(|it| self.has_run(role, &it))
     }
 
     fn has_run(&self, role: &RoleName, entry: &String) -> bool {
-        self.migrated.get(role).is_some_and(|done| done.contains(entry))
+        let mut done = self.migrated.get(role).into_iter().flatten();
+        done.any(|it| it.strip_prefix(RESTORED).unwrap_or(it) == entry)
     }
 
     /// Whether the role's next new instance must run the migration. A rollback never runs one.
@@ -116,6 +120,7 @@ impl SystemModel {
         let dropped =
             self.migrated.extract_if(.., |role, _| !target.blueprint.roles.contains_key(role));
         let mut touched: Vec<_> = dropped.map(|it| Key::Migrated(it.0)).collect();
+        touched.extend(self.forget_undone_migrations(target));
         let is_skipped = |name| target.purpose == Purpose::Rollback && target.count_of(name) > 0;
         for (name, role) in target.blueprint.roles.iter().filter(|it| is_skipped(it.0)) {
             touched.extend(self.record_migration(name, &role.build));
@@ -123,6 +128,37 @@ impl SystemModel {
         let jobs = target.blueprint.jobs.iter();
         for (name, job) in jobs.filter(|(_, it)| !it.before.is_empty() && is_skipped(&it.role)) {
             touched.extend(self.record_job(&job.role, name, &target.blueprint.release_for(job)));
+        }
+        touched
+    }
+
+    /// Restored data may lack any migration of the roles that use it, so a release that is deployed later
+    /// runs its own again. The deployed release does not, since its migration may be why the user restores.
+    fn forget_undone_migrations(&mut self, target: &Target) -> Vec<Key> {
+        let (blueprint, mut touched) = (&target.blueprint, Vec::new());
+        let restored = target.restores.iter().map(|it| &it.role);
+        let users = BTreeSet::from_iter(
+            restored.flat_map(|it| blueprint.users_of(it).into_iter().chain([it])),
+        );
+        for (name, done) in &mut self.migrated {
+            let is_doubtful = |entry: &str| users.contains(name) || entry.starts_with(RESTORED);
+            if !done.iter().any(|it| is_doubtful(it)) {
+                continue;
+            }
+            let jobs = blueprint.jobs.iter().filter(|it| it.1.role == *name);
+            let jobs = jobs.map(|(name, job)| job_entry(name, &blueprint.release_for(job)));
+            let deployed = BTreeSet::from_iter(jobs.chain(blueprint.roles[name].build.release()));
+            let kept = Vec::from_iter(done.iter().filter_map(|it| {
+                let entry = it.strip_prefix(RESTORED).unwrap_or(it);
+                match is_doubtful(it) {
+                    true => deployed.contains(entry).then(|| format!("{RESTORED}{entry}")),
+                    false => Some(it.clone()),
+                }
+            }));
+            if kept != *done {
+                *done = kept;
+                touched.push(Key::Migrated(name.clone()));
+            }
         }
         touched
     }

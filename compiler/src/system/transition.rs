@@ -242,7 +242,13 @@ impl SystemModel {
             self.finish(&step.action);
         }
         // Which members an observer was sent then depends on the order in which the steps ran.
-        if steps.iter().any(|it| matches!(it.action.kind(), "destroy" | "release")) {
+        let removes = |it: &Step| {
+            matches!(
+                it.action,
+                Action::Instance { operation: Operation::Destroy | Operation::Release, .. }
+            )
+        };
+        if steps.iter().any(removes) {
             let sent = self.instances.values_mut().filter_map(|it| it.last_sent.as_mut());
             sent.for_each(|it| it.settled = false);
         }

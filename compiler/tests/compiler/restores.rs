@@ -168,6 +168,41 @@ fn a_role_without_hooks_is_copied_before_a_migration_only_if_it_asks_for_backups
 }
 
 #[test]
+fn a_release_that_is_deployed_after_a_restore_migrates_again() {
+    let release = |version: u32| {
+        let other = format!("{{ version: {version}, implementations: {{ it: {{ before_rollout: x,");
+        let spec = SPEC
+            .replace("run: web,", "run: web, before_rollout: x,")
+            .replace("  web:\n", &format!("  web:\n    version: {version}\n"))
+            .replace("other: { implementations: { it: {", &format!("other: {other}"));
+        blueprint(&(spec + "\njobs: { migrate: { role: web, run: x, before: [web] } }"))
+    };
+    let run = |world: &mut World, version, intent: Intent| {
+        world.blueprint = release(version);
+        let (target, plan) = world.plan(intent.clone()).unwrap();
+        let steps = steps_of(&world.render(&target, &plan), &["before_rollout", "job"]);
+        world.apply(intent);
+        Vec::from_iter(steps.iter().map(|it| it.split('/').next().unwrap())).join(", ")
+    };
+    let undo = [(1, Intent::Rollback), (1, restore(&["db"])), (1, Intent::Apply)];
+    let restore_first = [(2, restore(&["db"])), (2, Intent::Apply), (1, Intent::Rollback)];
+    for (changes, expected) in [
+        (&undo[..1], ""),
+        (&undo[..], "before_rollout web, job web"),
+        (&restore_first[..], "before_rollout web, job web"),
+    ] {
+        let mut world = deployed();
+        for version in [1, 2] {
+            assert!(run(&mut world, version, Intent::Apply).contains("before_rollout other"));
+        }
+        for (version, intent) in changes {
+            assert_eq!(run(&mut world, *version, intent.clone()), "");
+        }
+        assert_eq!(run(&mut world, 2, Intent::Apply), expected);
+    }
+}
+
+#[test]
 fn after_any_crashes_a_restore_is_resumed_and_loads_each_backup_once() {
     let roles = prop::sample::select(vec![vec!["db"], vec!["files"], vec!["db", "files"]]);
     let crashes = prop::collection::vec(prop::collection::vec(0..1000usize, 0..60), 1..4);
