@@ -21,16 +21,16 @@ FILE_MIB = 16
 def backup(tools: Tools, scratch: Path) -> None:
     restic, ancor = from_debian("restic", "restic"), Ancor(tools, scratch, SPEC)
     print(subprocess.check_output([restic, "version"], text=True))
-    repository = scratch / "repository"
-    (ancor.home / "ancor.yaml").write_text(f"backups: {{ repository: '{repository}' }}")
-    variables = {"RESTIC_REPOSITORY": str(repository), "RESTIC_PASSWORD": "password"}
+    repositories = scratch / "repositories"
 
-    def with_ancor() -> Cost:
+    def with_ancor(repository: Path) -> Cost:
+        (ancor.home / "ancor.yaml").write_text(f"backups: {{ repository: '{repository}' }}")
         # That environment has no data, so this only creates the repository and backs up the store.
         ancor.run("-e empty backup create")
         return ancor.run("backup create --allow-downtime")
 
-    def alone(volume: Path) -> Cost:
+    def alone(repository: Path, volume: Path) -> Cost:
+        variables = {"RESTIC_REPOSITORY": str(repository), "RESTIC_PASSWORD": "password"}
         measure([restic, "init"], scratch, variables)
         return measure([restic, "--no-cache", "--quiet", "backup", volume], scratch, variables)
 
@@ -48,9 +48,10 @@ def backup(tools: Tools, scratch: Path) -> None:
                 (volume / str(nth)).write_bytes(os.urandom(FILE_MIB << 20))
             costs: tuple[list[Cost], list[Cost]] = ([], [])
             for nth in range(6):
-                shutil.rmtree(repository, ignore_errors=True)
+                shutil.rmtree(repositories, ignore_errors=True)
                 os.sync()
-                costs[nth % 2].append(alone(volume) if nth % 2 else with_ancor())
+                new = repositories / f"{size}-{nth}"
+                costs[nth % 2].append(alone(new, volume) if nth % 2 else with_ancor(new))
             own, peer = (sorted(it, key=lambda cost: cost.wall)[1] for it in costs)
             row(size, own.wall, peer.wall, own.wall / peer.wall, own.memory, peer.memory)
     finally:

@@ -13,7 +13,8 @@ use crate::runtime::repository::{self, Access, Repository};
 pub use crate::runtime::repository::{Backup, BackupReason, list};
 use crate::state::state_file::StateFile;
 use crate::state::{
-    Context, Environment, ProtectedAction, backup, catalogue, key_record, kinds, token,
+    Context, Environment, ProtectedAction, backup, catalogue, drained_hosts, key_record, kinds,
+    token,
 };
 use crate::{Error, Result, notify};
 pub use verify::verify;
@@ -129,8 +130,8 @@ pub async fn back_up_store_if_changed(
 ) -> Result<()> {
     let stamps = context.store.stamps().await?;
     // The other spaces change with every round of the supervisor, or are not exported.
-    let counts =
-        |space: &str| !space.starts_with('@') || [token::SPACE, catalogue::SPACE].contains(&space);
+    let shared = [token::SPACE, catalogue::SPACE, drained_hosts::SPACE];
+    let counts = |space: &str| !space.starts_with('@') || shared.contains(&space);
     let now =
         Vec::from_iter(stamps.iter().filter(|it| counts(it.0)).map(|it| (it.0.clone(), *it.1)));
     if context.config.backups.is_none()
@@ -162,9 +163,7 @@ pub async fn read_store(context: &Context, id: Option<&str>) -> Result<StateFile
 
 /// `only` is the environment whose backups the caller may see, if there is such a limit.
 pub async fn find(context: &Context, id: &str, only: Option<&str>) -> Result<Backup> {
-    let mut inventory = repository::inventory(context).await?;
-    inventory.backups.retain(|it| only.is_none_or(|only| only == it.environment));
-    inventory.find(id).cloned()
+    repository::inventory(context).await?.limited_to(only).find(id).cloned()
 }
 
 pub async fn delete(context: &Context, id: &str) -> Result<Backup> {
@@ -187,7 +186,7 @@ pub async fn delete(context: &Context, id: &str) -> Result<Backup> {
             (&it.environment_id, &it.role) == (&backup.environment_id, &backup.role)
                 && ![BackupReason::Purge, BackupReason::Restore].contains(&it.reason)
         };
-        let last = list(context).await?.into_iter().rfind(is_its).map(|it| it.as_last());
+        let last = list(context, None).await?.into_iter().rfind(is_its).map(|it| it.as_last());
         notes.set_last_backup(&backup.role, &last.unwrap_or_default()).await?;
     }
     Ok(backup)

@@ -11,7 +11,9 @@ use jiff::Timestamp;
 use super::run::progress;
 use super::{Change, ChangeError};
 use crate::executor::Controls;
-use crate::runtime::backups::{Online, StepBackups, back_up_store, back_up_volumes, has_hook};
+use crate::runtime::backups::{
+    BackupError, Online, StepBackups, back_up_store, back_up_volumes, has_hook,
+};
 use crate::runtime::repository::{Access, Backup, BackupReason, Repository};
 use crate::state::last_backups::Renames;
 use crate::state::{Context, Environment, backup};
@@ -21,8 +23,9 @@ use crate::{Result, notify};
 pub(super) struct BackupFirst {
     /// The role's name before the change, and after it.
     names: [RoleName; 2],
-    /// False if its data may be lost already, and the user has accepted that.
-    is_required: bool,
+    is_healthy: bool,
+    /// Whether the change loses its data, with the user's consent.
+    is_lost: bool,
     /// The volumes to copy, if the role has no instance that could run its hook.
     volumes: Vec<VolumeId>,
 }
@@ -68,10 +71,13 @@ pub(super) fn choose(
         if volumes.iter().any(|id| context.config.is_cloud(&model.volumes[id].site)) {
             notes.push(format!("WARNING: {role} is not backed up first, because its site can read a volume only through an instance"));
         } else if has_hook(environment, old) || !volumes.is_empty() {
-            // An unfinished change has taken a backup already, and may have left the role half replaced.
-            let is_required =
-                is_healthy(old) || !lost.contains(role) && environment.active.is_none();
-            chosen.push(BackupFirst { names: [old.clone(), role.clone()], is_required, volumes });
+            let (is_healthy, is_lost) = (is_healthy(old), lost.contains(role));
+            chosen.push(BackupFirst {
+                names: [old.clone(), role.clone()],
+                is_healthy,
+                is_lost,
+                volumes,
+            });
             notes.push(format!("{role} is backed up before the first step"));
         } else if !is_copied && lost.contains(role) {
             notes.push(format!(
@@ -102,10 +108,15 @@ impl Change<'_> {
         let only_reads = target.backups.is_empty() && self.backups_first.is_empty();
         let access = if only_reads { Access::Read } else { Access::Write };
         let repository = match Repository::open(context, access, report).await {
-            Err(error) if !has_steps => {
-                return self.go_without(error, true, controls).map(|()| None);
+            Ok(repository) => repository,
+            Err(error) => {
+                self.record_unusable_repository(&error).await?;
+                return if has_steps {
+                    Err(error)
+                } else {
+                    self.go_without(error, true, controls).map(|()| None)
+                };
             }
-            repository => repository?,
         };
         for restore in &target.restores {
             report(&format!("Reading the backup {}.", restore.backup));
@@ -115,7 +126,8 @@ impl Change<'_> {
         }
         let (environment, reason) = (&self.environment, BackupReason::Change);
         let online = Online { context, environment, repository: &repository, reason };
-        for BackupFirst { names, is_required, volumes } in &self.backups_first {
+        let notes = context.notes(&environment.name);
+        for BackupFirst { names, is_healthy, is_lost, volumes } in &self.backups_first {
             let role = names.iter().find(|it| has_hook(environment, it)).unwrap_or(&names[1]);
             report(&format!("Backing up {role}."));
             let taken = match volumes.is_empty() {
@@ -123,8 +135,16 @@ impl Change<'_> {
                 false => back_up_volumes(context, environment, &repository, volumes, reason).await,
             };
             match taken {
-                Ok(backup) => self.report_and_prune(&repository, &backup, controls).await,
-                Err(error) => self.go_without(error, *is_required, controls)?,
+                Ok(backup) => {
+                    notes.set_taken_first(&names[1], &backup.id).await?;
+                    self.report_and_prune(&repository, &backup, controls).await
+                }
+                Err(error) => {
+                    // An unfinished change that has its backup may have left the role half replaced.
+                    let has_backup =
+                        self.follows_unfinished && notes.was_taken_first(&names[1]).await?;
+                    self.go_without(error, *is_healthy || !(*is_lost || has_backup), controls)?
+                }
             }
         }
         if !has_steps {
@@ -132,6 +152,33 @@ impl Change<'_> {
         }
         let state = backup::export(context).await?.to_text();
         Ok(Some(StepBackups::new(repository, context.store.clone(), state).into()))
+    }
+
+    /// The roles whose instances have a backup step.
+    fn copied_roles(&self) -> BTreeSet<&RoleName> {
+        let (instances, ids) = (&self.environment.model.instances, &self.revision.target.backups);
+        ids.iter().filter_map(|id| Some(&instances.get(id)?.placement.role)).collect()
+    }
+
+    /// Makes sure that a requested backup is reported as failed if another change finishes in its place.
+    pub(super) async fn await_copies(&self) -> Result<()> {
+        if self.revision.target.purpose == Purpose::Backup {
+            for role in self.copied_roles() {
+                self.context.notes(&self.environment.name).await_backup(role).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn record_unusable_repository(&self, error: &crate::Error) -> Result<()> {
+        let (context, name, why) = (self.context, &self.environment.name, error.in_one_line());
+        for role in self.backups_first.iter().map(|it| &it.names[0]).chain(self.copied_roles()) {
+            context.notes(name).record_backup_failure(role, why.clone()).await?;
+        }
+        if self.revision.target.purpose == Purpose::Backup {
+            notify::failure(context, name, "a backup", why).await?;
+        }
+        Ok(())
     }
 
     fn go_without(
@@ -158,16 +205,24 @@ impl Change<'_> {
 
     /// Releases the repository. Fails if the backups were the purpose of the change, and one has failed.
     pub(super) async fn finish_backups(&mut self, controls: &Controls<'_>) -> Result<()> {
-        let mut failures = Vec::new();
+        let (mut failures, is_purpose) =
+            (Vec::new(), self.revision.target.purpose == Purpose::Backup);
+        let notes = self.context.notes(&self.environment.name);
+        for role in notes.awaited_backups().await? {
+            let why = BackupError::Incomplete.to_string();
+            notes.record_backup_failure(&role, why.clone()).await?;
+            // The change that began this backup has it among its outcomes.
+            if !is_purpose || self.backups.is_none() {
+                failures.push(BackupError::Failed { role, why }.into());
+            }
+        }
         if let Some(backups) = self.backups.take() {
             for outcome in backups.outcomes().await {
                 match outcome {
                     Ok(backup) => {
                         self.report_and_prune(&backups.repository, &backup, controls).await
                     }
-                    Err(error) if self.revision.target.purpose == Purpose::Backup => {
-                        failures.push(error)
-                    }
+                    Err(error) if is_purpose => failures.push(error),
                     Err(error) => progress(controls, &format!("warning: {error}")),
                 }
             }
@@ -175,7 +230,7 @@ impl Change<'_> {
         }
         // The change's backups have the store from before it, which names instances that are gone.
         if self.takes_backups
-            && self.revision.target.purpose != Purpose::Backup
+            && !is_purpose
             && let Err(error) = Box::pin(back_up_store(self.context)).await
         {
             progress(controls, &format!("warning: {error}"));
@@ -186,7 +241,7 @@ impl Change<'_> {
         }
         failures
             .into_iter()
-            .next()
+            .find(|_| is_purpose)
             .map_or(Ok(()), |it| Err(ChangeError::BackupFailed(it.into()).into()))
     }
 

@@ -29,6 +29,7 @@ impl Change<'_> {
         let is_empty = self.environment.model.instances.is_empty();
         let batch = self.begin_writes().await?;
         self.context.store.write(lease, batch).await?;
+        self.await_copies().await?;
         if is_empty {
             self.context
                 .notes(&self.environment.name)

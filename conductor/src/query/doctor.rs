@@ -53,7 +53,7 @@ pub async fn doctor(context: &Context) -> Result<Vec<Finding>> {
     }
     if context.config.backups.is_some() {
         let listed = match find_program("restic") {
-            Some(_) => repository::list(context).await,
+            Some(_) => repository::list(context, None).await,
             None => Err(RepositoryError::NoRestic.into()),
         };
         let outcome =

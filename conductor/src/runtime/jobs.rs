@@ -68,7 +68,10 @@ impl Runner<'_> {
             started_at: Timestamp::now(),
             ended_at: None,
         };
-        self.notes().write(run.writes(None)?.into_iter().chain(start.writes).collect()).await?;
+        let mut batch = run.writes(None)?;
+        batch.extend(start.release.map(|_| run.as_planned_run(&start.job.role)).transpose()?);
+        batch.extend(start.writes);
+        self.notes().write(batch).await?;
         match lifecycle.start_job(start.job, &run, start.arguments).await {
             Ok(()) => Ok(run),
             // The instance has answered, so it is certain that nothing runs.
@@ -135,7 +138,7 @@ impl Runner<'_> {
         Ok(run)
     }
 
-    /// Runs a `before` job on the first of `members`, unless a run that an earlier attempt began has
+    /// Runs a `before` job on the first of `members`, unless a run that an unfinished change began has
     /// succeeded for this release. The others are the remaining instances of the job's role.
     pub async fn run_for_release(
         &self,
@@ -149,11 +152,15 @@ impl Runner<'_> {
             let its_instance =
                 members.iter().find(|it| it.instance.placement.id == last.instance_id);
             let last = self.follow(last, its_instance, sink).await?;
-            match last.state {
-                JobState::Succeeded if last.release.as_deref() == Some(release) => return Ok(()),
-                JobState::Running => return self.require_success(last).await,
-                _ => {}
+            if last.state == JobState::Running {
+                return self.require_success(last).await;
             }
+        }
+        let earlier = self.notes().planned_run(self.name, &job.role).await?;
+        if earlier.is_some_and(|it| {
+            it.state == JobState::Succeeded && it.release.as_deref() == Some(release)
+        }) {
+            return Ok(());
         }
         members[0].upgrade_agent().await?;
         let start = Start {

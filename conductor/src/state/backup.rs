@@ -9,6 +9,7 @@ use super::state_file::StateFile;
 use super::token::{self, Stored};
 use super::{
     Context, Run, StateError, catalogue, decode, drained_hosts, notes, put_only, sessions,
+    used_repository,
 };
 use crate::Result;
 use crate::config::Key;
@@ -18,7 +19,8 @@ pub async fn export(context: &Context) -> Result<StateFile> {
     // An incomplete backup could overwrite a complete one, so check the store first.
     context.store.check().await?;
     let (mut file, key) = (StateFile::default(), KeyRecord::load(context).await?);
-    let is_exported = |it: &&String| *it != OUTBOX && *it != sessions::SPACE;
+    let is_exported =
+        |it: &&String| ![OUTBOX, sessions::SPACE, used_repository::SPACE].contains(&it.as_str());
     for space in context.store.stamps().await?.keys().filter(is_exported) {
         let records = context.store.read(space, &[]).await?;
         file.0.extend((!records.is_empty()).then(|| (space.clone(), records)));

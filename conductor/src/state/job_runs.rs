@@ -1,6 +1,6 @@
 //! Keeps the latest runs of each job, with the end of their output, among the environment's notes.
 
-use ancor_compiler::name::InstanceId;
+use ancor_compiler::name::{InstanceId, RoleName};
 use ancor_store::Write;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,9 @@ use crate::Result;
 /// The key of both kinds is the job's name and the run's number.
 pub(crate) const RUN: &str = "job_run";
 pub(crate) const LOG: &str = "job_log";
+/// Holds the role and the number of the run that a plan has started, until a change finishes. The key is
+/// the job's name.
+pub(crate) const PLANNED_RUN: &str = "job_planned_run";
 
 const KEPT_RUNS: u64 = 20;
 
@@ -84,6 +87,10 @@ impl JobRun {
         let stored = [put(RUN, own.clone(), Some(self))?, put(LOG, own, log.as_ref())?];
         Ok(dropped.into_iter().chain(stored).collect())
     }
+
+    pub(crate) fn as_planned_run(&self, role: &RoleName) -> Result<Write> {
+        put(PLANNED_RUN, self.job.clone(), Some(&(role, self.number)))
+    }
 }
 
 fn key(job: &str, number: u64) -> String {
@@ -98,6 +105,14 @@ impl Notes<'_> {
 
     pub async fn last_job_run(&self, job: &str) -> Result<Option<JobRun>> {
         Ok(self.job_runs().await?.into_iter().rfind(|it| it.job == job))
+    }
+
+    /// Returns the run that the unfinished change has started for a job of this role.
+    pub async fn planned_run(&self, job: &str, role: &RoleName) -> Result<Option<JobRun>> {
+        let planned: Option<(RoleName, u64)> =
+            record::get(self.store, &self.space, PLANNED_RUN, job).await?;
+        let Some((_, number)) = planned.filter(|it| it.0 == *role) else { return Ok(None) };
+        record::get(self.store, &self.space, RUN, &key(job, number)).await
     }
 
     pub async fn job_log(&self, run: &JobRun) -> Result<Option<String>> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use ancor_compiler::name::RoleName;
+use ancor_store::Write;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -14,6 +15,10 @@ use crate::Result;
 pub(crate) const KIND: &str = "backup";
 /// A record's key sorts by time.
 pub(crate) const RENAMES: &str = "backup_renames";
+/// A record's key is a role that a change has set out to copy, until that backup has succeeded or failed.
+pub(crate) const AWAITED: &str = "backup_awaited";
+/// Holds the id of the backup that a change has taken first, until a change finishes. The key is the role.
+pub(crate) const TAKEN_FIRST: &str = "backup_taken_first";
 
 /// The roles that one change has renamed. Their earlier backups have the old names in the repository.
 #[derive(Serialize, Deserialize)]
@@ -56,7 +61,30 @@ impl Notes<'_> {
     }
 
     pub async fn set_last_backup(&self, role: &RoleName, last: &LastBackup) -> Result<()> {
-        self.write(vec![put(KIND, role.to_string(), Some(last))?]).await
+        let settled = Write::Delete { kind: AWAITED, key: role.to_string() };
+        self.write(vec![put(KIND, role.to_string(), Some(last))?, settled]).await
+    }
+
+    pub(crate) async fn await_backup(&self, role: &RoleName) -> Result<()> {
+        self.write(vec![put(AWAITED, role.to_string(), Some(&Timestamp::now()))?]).await
+    }
+
+    pub(crate) async fn awaited_backups(&self) -> Result<Vec<RoleName>> {
+        Ok(self
+            .store
+            .keys(&self.space, AWAITED)
+            .await?
+            .iter()
+            .map(|it| it.as_str().into())
+            .collect())
+    }
+
+    pub(crate) async fn set_taken_first(&self, role: &RoleName, id: &str) -> Result<()> {
+        self.write(vec![put(TAKEN_FIRST, role.to_string(), Some(&id))?]).await
+    }
+
+    pub(crate) async fn was_taken_first(&self, role: &RoleName) -> Result<bool> {
+        Ok(self.store.get(&self.space, TAKEN_FIRST, role.as_str()).await?.is_some())
     }
 
     pub async fn record_backup_failure(&self, role: &RoleName, error: String) -> Result<()> {

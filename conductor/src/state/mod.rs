@@ -29,6 +29,7 @@ pub mod snapshot;
 pub mod state_file;
 pub mod token;
 pub mod trace;
+pub(crate) mod used_repository;
 pub mod vault;
 
 pub use context::Context;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{StateError, decode, health, put, put_only, record};
+use super::{StateError, decode, health, job_runs, last_backups, put, put_only, record};
 use crate::Result;
 
 pub(crate) const PREFIX: &str = "@notes/";
@@ -176,13 +176,19 @@ impl<'a> Notes<'a> {
         Ok(self.get::<String>(HALT).await?.is_some_and(|id| id == run))
     }
 
-    /// Deletes the notes on destroyed instances and finished changes. Without a model, deletes all.
+    /// Deletes the notes on destroyed instances and finished changes. Without a model, deletes all
+    /// but the renames of roles, since the backups that they describe outlast the environment.
     pub async fn prune(&self, model: Option<&SystemModel>) -> Result<()> {
         if !self.store.stamps().await?.contains_key(&self.space) {
             return Ok(());
         }
-        let Some(model) = model else { return self.write(vec![Write::DeleteAll]).await };
-        let mut batch = Vec::from([HALT, WITHDRAW, WITHDRAWING].map(Write::DeleteKind));
+        let Some(model) = model else {
+            let kept = self.read(last_backups::RENAMES).await?.into_iter().map(Write::Put);
+            return self.write([Write::DeleteAll].into_iter().chain(kept).collect()).await;
+        };
+        let of_changes =
+            [HALT, WITHDRAW, WITHDRAWING, job_runs::PLANNED_RUN, last_backups::TAKEN_FIRST];
+        let mut batch = Vec::from(of_changes.map(Write::DeleteKind));
         for kind in [REPORT, FACTS, AWAITED_REPORT, health::SPANS, health::RESTARTS] {
             let keys = self.store.keys(&self.space, kind).await?.into_iter();
             let gone = keys.filter(|id| !model.instances.contains_key(id.as_str()));

@@ -17,11 +17,7 @@ impl Operation for ListBackups {
     type Reply = List<Backup>;
 
     async fn run(caller: &Caller, (): Self::Input) -> Result<Vec<Backup>> {
-        let mut all = backups::list(&caller.context).await?;
-        all.retain(|it| {
-            caller.grant.environment.as_ref().is_none_or(|only| *only == it.environment)
-        });
-        Ok(all)
+        backups::list(&caller.context, caller.grant.environment.as_deref()).await
     }
 }
 

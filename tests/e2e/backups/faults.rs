@@ -3,6 +3,18 @@
 use super::*;
 use crate::support::{ANCOR, assert_has, eventually};
 
+/// Kills ancor once restic has read a part of the data. restic then sees the end of its input.
+fn kill_during_upload(home: &Home, line: &str) {
+    let wrapper = r#"#!/bin/sh
+        PATH=${PATH#*:}
+        case "$*" in *data.tar*) { head -c 1000; kill -9 $PPID; } | restic "$@" >/dev/null; touch saved ;; *) exec restic "$@" ;; esac"#;
+    home.write("bin/restic", wrapper);
+    succeeded(home.program("chmod").args(["+x", "bin/restic"]).output().unwrap());
+    let path = format!("{}:{}", home.path("bin").display(), std::env::var("PATH").unwrap());
+    assert_eq!(home.command(line).env("PATH", path).output().unwrap().status.code(), None);
+    eventually(|| home.path("saved").exists());
+}
+
 #[test]
 #[ignore = "needs restic"]
 fn a_backup_that_is_cut_short_replaces_no_good_one() {
@@ -19,19 +31,8 @@ fn a_backup_that_is_cut_short_replaces_no_good_one() {
     }
     assert_has(&home.ok("status"), &[&good, "failed"]);
 
-    // ancor dies once restic has read a part of the data. restic then sees the end of its input.
     home.write("backup.sh", "head -c 20000000 /dev/zero >$ANCOR_BACKUP_DIR/large");
-    let wrapper = r#"#!/bin/sh
-        PATH=${PATH#*:}
-        case "$*" in *data.tar*) { head -c 100000; kill -9 $PPID; } | restic "$@" >/dev/null; touch saved ;; *) exec restic "$@" ;; esac"#;
-    home.write("bin/restic", wrapper);
-    succeeded(home.program("chmod").args(["+x", "bin/restic"]).output().unwrap());
-    let path = format!("{}:{}", home.path("bin").display(), std::env::var("PATH").unwrap());
-    assert_eq!(
-        home.command("backup create").env("PATH", path).output().unwrap().status.code(),
-        None
-    );
-    eventually(|| home.path("saved").exists());
+    kill_during_upload(&home, "backup create");
     let snapshots = || fs::read_dir(home.path("repository/snapshots")).unwrap().count();
     assert_eq!((ids(&home), snapshots()), (vec![good.clone()], 3));
     home.ok(&format!("backup verify {good}"));
@@ -124,6 +125,66 @@ fn a_mistake_in_the_set_up_is_named() {
 
 #[test]
 #[ignore = "needs restic"]
+fn a_repository_that_has_vanished_is_not_created_again() {
+    let home = with_repository();
+    home.up(ALONE);
+    set_rows(&home, "db", "good");
+    let saved = create(&home, "db");
+    // A disk that is not mounted leaves an empty folder.
+    fs::rename(home.path("repository"), home.path("disk")).unwrap();
+    fs::create_dir(home.path("repository")).unwrap();
+    for line in ["backup create", "backup list", &format!("backup verify {saved}")] {
+        assert_has(&home.fails(line), &["has vanished", "another location"]);
+    }
+    let doctor = home.command("doctor").output().unwrap();
+    assert_has(&String::from_utf8_lossy(&doctor.stdout), &["has vanished"]);
+    assert_has(&home.ok("status"), &[&saved, "has vanished"]);
+    fs::remove_dir(home.path("repository")).unwrap();
+    fs::rename(home.path("disk"), home.path("repository")).unwrap();
+    assert_eq!(ids(&home), [saved]);
+
+    home.write("home/ancor.yaml", "backups: { repository: ../another }");
+    let first = create(&home, "db");
+    assert_eq!(ids(&home), [first]);
+}
+
+#[test]
+#[ignore = "needs restic"]
+fn a_copy_that_is_killed_or_finds_no_repository_is_reported_as_failed() {
+    let home = with_repository();
+    home.up(ALONE.split("\n        backup:").next().unwrap());
+    let saved = create(&home, "db --allow-downtime");
+    fs::rename(home.path("repository"), home.path("disk")).unwrap();
+    home.fails("backup create --allow-downtime");
+    assert_has(&home.ok("status"), &[&saved, "has vanished"]);
+    fs::rename(home.path("disk"), home.path("repository")).unwrap();
+
+    kill_during_upload(&home, "backup create --allow-downtime");
+    assert_has(&home.fails("environment commit"), &["`db` was not backed up"]);
+    assert_has(&home.ok("status"), &[&saved, "the change ended before"]);
+    home.ok("environment commit");
+    assert_eq!(ids(&home), [saved]);
+}
+
+#[test]
+#[ignore = "needs restic"]
+fn an_unfinished_change_that_took_no_backup_excuses_none() {
+    let home = with_repository();
+    let broken = "\n  broken: { implementations: { it: { configure: exit 1 } } }";
+    let job = "\njobs: { migrate: { role: db, run: touch $HOME/migrated, before: [db] } }";
+    home.up(ALONE);
+    home.write("spec.yaml", &[ALONE, broken].concat());
+    home.fails("up spec.yaml --yes --retries 0");
+    set_rows(&home, "db", "corrupt");
+    home.write("spec.yaml", &[ALONE, job].concat());
+    home.write("backup.sh", "exit 1");
+    let refusal = home.fails("up spec.yaml --yes --retries 0 --allow-downtime");
+    assert_has(&refusal, &["needs a backup first"]);
+    assert!(!home.path("migrated").exists());
+}
+
+#[test]
+#[ignore = "needs restic"]
 fn no_backup_leaves_out_an_instance_and_no_other_role_prunes_one() {
     let home = with_repository();
     let spec = |version: u32| {
@@ -140,12 +201,16 @@ fn no_backup_leaves_out_an_instance_and_no_other_role_prunes_one() {
 
     let renamed = spec(1).replace("  db:\n", "  legacy:\n    renamed_from: db\n");
     home.up(&renamed);
-    home.up(
-        &(renamed.replace("    renamed_from: db\n", "") + spec(1).split("roles:").last().unwrap())
-    );
+    let both =
+        renamed.replace("    renamed_from: db\n", "") + spec(1).split("roles:").last().unwrap();
+    home.up(&both);
     let other = create(&home, "db");
     assert_eq!(ids(&home), [whole.clone(), other]);
     assert_has(&home.ok("status"), &[&format!("backup of legacy is {whole}")]);
+    home.ok("down --yes");
+    home.up(&both);
+    let other = create(&home, "db");
+    assert_eq!(ids(&home), [whole.clone(), other]);
     let next = create(&home, "legacy");
     assert!(!ids(&home).contains(&whole));
     home.ok("environment protect production");

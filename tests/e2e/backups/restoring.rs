@@ -89,6 +89,8 @@ fn production_is_copied_into_staging_and_comes_back_from_the_repository_and_a_ne
 fn a_lost_store_is_imported_with_the_instances_of_the_last_release() {
     let home = with_repository();
     home.up(SPEC);
+    // The backup before the migration waits until the replica has caught up.
+    set_rows(&home, "replica", &rows(&home, "db"));
     home.ok("up spec.yaml --yes --set v=2");
     let before = home.instances("web");
     for file in ["", "-wal", "-shm"] {

@@ -49,7 +49,7 @@ jobs:
   stubborn: { role: web, run: 'trap "" TERM; sleep 900', timeout: 1s }
   wait:
     role: web
-    run: 'sleep 900 & echo $! >$HOME/child; echo first; while [ -e $HOME/hold ]; do sleep 0.05; done; echo last'
+    run: 'trap "exit 0" TERM; sleep 900 & echo $! >$HOME/child; echo first; while [ -e $HOME/hold ]; do sleep 0.05; done; echo last'
   nightly: { role: worker, run: echo ran >>nightly, cron: "0 3 * * *" }"#;
 
 fn deployed() -> Home {
@@ -192,6 +192,23 @@ fn a_release_migrates_once_before_either_role_starts_across_a_kill_and_a_failure
     home.ok("role scale web 3");
     home.ok("environment rollback");
     assert_eq!(runs(&home, "migrate", "number"), json!([1, 2, 3, 4, 5]));
+
+    // The job's last run has succeeded for this version, but for another role.
+    home.write("spec.yaml", &SPEC.replace("role: web\n    before", "role: worker\n    before"));
+    home.ok("up spec.yaml --yes --set v=4");
+    assert_eq!(runs(&home, "migrate", "number"), json!([1, 2, 3, 4, 5, 6]));
+}
+
+#[test]
+fn a_role_that_is_removed_and_deployed_again_migrates_again() {
+    let home = Home::new();
+    let role = "{ version: 7, implementations: { it: { run: exec sleep 900 } } }";
+    let job = "{ role: web, run: echo migrated >>$HOME/events, before: [web] }";
+    let spec = format!("{{ roles: {{ web: {role}, other: {role} }}, jobs: {{ migrate: {job} }} }}");
+    for spec in [&spec, &format!("roles: {{ other: {role} }}"), &spec] {
+        home.up(spec);
+    }
+    assert_eq!(home.read("events"), "migrated\nmigrated\n");
 }
 
 #[test]

@@ -24,10 +24,8 @@ pub(super) async fn propose(
     ids: &[String],
     options: &StageOptions,
 ) -> Result<Proposal> {
-    let mut inventory = repository::inventory(context).await?;
-    inventory
-        .backups
-        .retain(|it| options.only_environment.as_ref().is_none_or(|only| *only == it.environment));
+    let inventory =
+        repository::inventory(context).await?.limited_to(options.only_environment.as_deref());
     let backups = ids.iter().map(|id| inventory.find(id)).collect::<Result<Vec<_>>>()?;
     let (newest, mut roles) = (
         *backups.iter().max_by_key(|it| it.created_at).ok_or(ChangeError::NoBackups)?,

@@ -17,6 +17,11 @@ pub(crate) enum RepositoryError {
     )]
     Missing(String),
     #[error(
+        "the repository at {0} has vanished. Mount its disk, or put it back. To start a new \
+         repository instead, name another location under `backups` in ancor.yaml"
+    )]
+    Vanished(String),
+    #[error(
         "{origin} does not open the repository at {location}. Restore the key that it was made with. \
          If the repository has a password of its own, name that in `backups.password_file`"
     )]

@@ -16,6 +16,7 @@ use tokio::process::{ChildStdin, ChildStdout};
 
 use crate::config::{BackupConfig, Key};
 use crate::state::state_file::StateFile;
+use crate::state::used_repository::{self, SPACE};
 use crate::state::{Context, await_lease, keys, secrets};
 use crate::{Error, Result};
 pub(crate) use error::RepositoryError;
@@ -23,10 +24,6 @@ pub use password::Passwords;
 use record::{ARCHIVE_FILE, ARCHIVE_TAG, RECORD_TAG, STATE_FILE, origin_tags, short};
 pub use record::{Backup, BackupReason, Inventory};
 use restic::{Failure, Obstacle, Restic, Saved, Snapshot};
-
-/// Pruning moves data, and needs the repository to itself. A store therefore does one thing at a time
-/// with its repository, under the lease on this space.
-const SPACE: &str = "@backups";
 
 /// A repository that this process has opened for itself.
 pub(crate) struct Repository {
@@ -38,7 +35,7 @@ pub(crate) struct Repository {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
     Read,
-    /// Creates the repository, and the store's key, if they do not exist.
+    /// Creates the repository, and the store's key, if they have never existed.
     Write,
 }
 
@@ -48,22 +45,31 @@ pub(crate) fn config(context: &Context) -> Result<&BackupConfig> {
 
 /// Lists the repository without waiting for a backup that is running.
 pub async fn inventory(context: &Context) -> Result<Inventory> {
+    let missing = RepositoryError::Missing(config(context)?.location());
     let restic = Restic::of(context, Access::Read).await?;
-    restic.inventory(&["--no-lock"]).await?.with_current_names(context).await
+    Ok(restic.inventory_if_created(context, Access::Read).await?.ok_or(missing)?)
 }
 
-/// Like [`inventory`], but a repository that has not been created yet is empty.
-pub async fn list(context: &Context) -> Result<Vec<Backup>> {
-    let is_unused = |config: &BackupConfig| {
-        config.repository.starts_with('/')
-            && !std::path::Path::new(&config.repository).join("config").exists()
-    };
-    if is_unused(config(context)?) {
-        return Ok(Vec::new());
+/// Lists the backups, or only those of one environment. A repository that has not been created yet is empty.
+pub async fn list(context: &Context, only: Option<&str>) -> Result<Vec<Backup>> {
+    let config = config(context)?;
+    // The store may have no key yet, without which restic cannot be asked.
+    let folder = std::path::Path::new(&config.repository);
+    if folder.is_absolute() && !folder.join("config").exists() {
+        return refuse_if_vanished(context).await.map(|()| Vec::new());
     }
-    match Restic::of(context, Access::Read).await?.inventory(&["--no-lock"]).await {
-        Err(Failure { obstacle: Obstacle::NoRepository, .. }) => Ok(Vec::new()),
-        inventory => Ok(inventory?.with_current_names(context).await?.backups),
+    let restic = Restic::of(context, Access::Read).await?;
+    let inventory = restic.inventory_if_created(context, Access::Read).await?;
+    Ok(inventory.unwrap_or_default().limited_to(only).backups)
+}
+
+/// Call this when there is no repository. If the store has used one there, its disk may not be mounted,
+/// and a new one would put the backups on the wrong disk and hide the earlier ones.
+async fn refuse_if_vanished(context: &Context) -> Result<()> {
+    let location = config(context)?.location();
+    match used_repository::is_at(context, &location).await? {
+        true => Err(RepositoryError::Vanished(location).into()),
+        false => Ok(()),
     }
 }
 
@@ -88,6 +94,12 @@ impl Inventory {
             }
         }
         Ok(self)
+    }
+
+    /// Hides the backups of every other environment, if there is such a limit.
+    pub fn limited_to(mut self, only: Option<&str>) -> Self {
+        self.backups.retain(|it| only.is_none_or(|only| only == it.environment));
+        self
     }
 
     pub fn find(&self, id: &str) -> Result<&Backup> {
@@ -121,13 +133,23 @@ impl Restic {
         }
     }
 
-    async fn inventory(&self, options: &[&str]) -> Result<Inventory, Failure> {
+    async fn inventory_if_created(
+        &self,
+        context: &Context,
+        access: Access,
+    ) -> Result<Option<Inventory>> {
         let action = "list the backups";
-        let printed =
-            self.run_locking(action, &[&["snapshots", "--json"], options].concat()).await?;
-        let snapshots = self.parse::<Option<Vec<Snapshot>>>(action, &printed);
-        let snapshots = snapshots.map_err(|error| Failure { obstacle: Obstacle::Other, error })?;
-        Ok(Inventory::of(&snapshots.unwrap_or_default()))
+        let options: &[_] = if access == Access::Read { &["--no-lock"] } else { &[] };
+        match self.run_locking(action, &[&["snapshots", "--json"], options].concat()).await {
+            Err(Failure { obstacle: Obstacle::NoRepository, .. }) => {
+                refuse_if_vanished(context).await.map(|()| None)
+            }
+            printed => {
+                let snapshots: Option<Vec<Snapshot>> = self.parse(action, &printed?)?;
+                let inventory = Inventory::of(&snapshots.unwrap_or_default());
+                inventory.with_current_names(context).await.map(Some)
+            }
+        }
     }
 
     /// Stores a record, and returns its id.
@@ -156,18 +178,22 @@ impl Repository {
         let waiting =
             |holder: &str| progress(&format!("Waiting for the backup or restore of {holder}."));
         let lease = await_lease(context.store(), SPACE, waiting).await?;
-        let options: &[_] = if access == Access::Read { &["--no-lock"] } else { &[] };
-        let inventory = match restic.inventory(options).await {
-            Err(Failure { obstacle: Obstacle::NoRepository, .. }) if access == Access::Write => {
+        let location = restic.config.location();
+        let inventory = match restic.inventory_if_created(context, access).await? {
+            Some(inventory) => inventory,
+            None if access == Access::Read => return Err(RepositoryError::Missing(location).into()),
+            None => {
                 restic.run("create the repository", &["init"], &[]).await?;
-                let (location, origin) = (restic.config.location(), &restic.origin);
+                let origin = &restic.origin;
                 progress(&format!(
                     "Created the repository at {location}. Only {origin} opens it, so keep a copy of that elsewhere."
                 ));
                 Inventory::default()
             }
-            inventory => inventory?.with_current_names(context).await?,
         };
+        if !used_repository::is_at(context, &location).await? {
+            used_repository::set(context, &lease, &location).await?;
+        }
         Ok(Self { restic, inventory: inventory.into(), lease })
     }
 

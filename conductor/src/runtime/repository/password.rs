@@ -4,11 +4,11 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::SPACE;
 use super::restic::{Failure, Obstacle, Restic};
 use crate::Result;
 use crate::config::{BackupConfig, Key};
 use crate::state::rekey::KeyUser;
+use crate::state::used_repository::SPACE;
 use crate::state::{Context, await_lease, backup};
 
 pub struct Passwords<'a> {

@@ -44,7 +44,8 @@ run_job() {
     kill -s KILL -- -$!
     [ ! -e "$root/container" ] || sh "$root/container" end-job 8>&-
     case $status in 124 | 137) [ $((ended - began)) -lt "${seconds%.*}" ] || how=timeout ;; esac
-    [ $status = 0 ] || [ ! -e "$folder/stopped" ] || how=stopped
+    # A command that handles SIGTERM may exit with 0, with half of its work done.
+    [ ! -e "$folder/stopped" ] || how=stopped
     # A daemon that the job has started may keep the pipe open.
     await 2 test -e "$folder/written"
     rm -f "$folder/pipe"
