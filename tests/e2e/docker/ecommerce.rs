@@ -283,7 +283,7 @@ fn killing_the_masters_process_loses_no_order(home: &Home) {
 }
 
 fn the_supervisor_repairs_an_app_and_fails_a_lost_master_over(home: &Home) {
-    let server = supervised::start(home, "interval: 5s, drift: 30s");
+    let server = supervised::start_again(home, "interval: 5s, drift: 30s");
     let kill = |it: &Instance| docker(&format!("kill {}", container(home, it)));
     let app = home.instances("webapp").remove(0);
     let server = between_rounds(home, server, || drop(kill(&app)));

@@ -26,6 +26,15 @@ pub fn start(home: &Home, settings: &str) -> Server {
     server
 }
 
+/// Like [`start`], in a home that has had a supervisor before. Its decisions say nothing about the new
+/// one, and the time without one trips the circuit breaker.
+pub fn start_again(home: &Home, settings: &str) -> Server {
+    let supervision = || home.json("environment show")["supervision"].take();
+    let (earlier, server) = (supervision()["checked_at"].take(), start(home, settings));
+    eventually(|| supervision()["checked_at"] != earlier && supervision()["brake"].is_null());
+    server
+}
+
 /// Stops the server, runs `fault`, and returns a new server. Every check therefore runs entirely
 /// before or entirely after the fault, so a test can count the checks.
 pub fn between_rounds(home: &Home, mut server: Server, fault: impl FnOnce()) -> Server {
