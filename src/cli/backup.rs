@@ -105,6 +105,10 @@ impl Cli {
             if run.plan.dry_run {
                 return Ok(0);
             }
+            // The change has named each backup, and listing a large repository takes long.
+            if !self.json {
+                return Ok((!failures.is_empty()).into());
+            }
             let mut awaited = BTreeSet::from_iter(remaining);
             let newest_first = self.call::<ListBackups>(()).await?.into_iter().rev();
             backups.extend(

@@ -62,6 +62,8 @@ pub struct Command {
     pub passed_variables: Vec<String>,
     /// The hook or other action of the agent script that runs. `None` for a user's command.
     pub hook: Option<&'static str>,
+    /// Whether the output is large enough to be worth [`enlarge_pipe`].
+    pub has_large_output: bool,
 }
 
 pub type Output<'a> = &'a mut (dyn AsyncWrite + Send + Unpin);
@@ -74,6 +76,12 @@ pub struct Streams<'a> {
 
 /// The size of a pipe's buffer. Smaller reads would slow a backup down.
 pub(crate) const BUFFER_BYTES: usize = 64 << 10;
+
+/// Lets the processes at the ends of a pipe wait for each other less often. A user has a quota for
+/// such pipes, and beyond it the pipe keeps its size.
+pub fn enlarge_pipe(pipe: impl std::os::fd::AsFd) {
+    let _ = rustix::pipe::fcntl_setpipe_size(pipe, 1 << 20);
+}
 
 impl Command {
     pub fn new(arguments: &[&str]) -> Self {

@@ -12,7 +12,9 @@ use super::error::LocalError;
 use crate::error::{Error, Result};
 use crate::files::write_folder;
 use crate::processes::ProcessMark;
-use crate::transport::{BUFFER_BYTES, Command, Streams, Transport, spawn_piped, with_input};
+use crate::transport::{
+    BUFFER_BYTES, Command, Streams, Transport, enlarge_pipe, spawn_piped, with_input,
+};
 
 /// Whether every command inherits this environment variable. Any other variable may hold a secret,
 /// such as a cloud's key.
@@ -60,6 +62,9 @@ impl Transport for Shell {
         process.envs(command.variables.iter().cloned()).current_dir(self.existing_root()?);
         let failed = |cause| Error::io("run a command in", &self.root)(cause);
         let (mut child, input, output, mut errors) = spawn_piped(&mut process).map_err(failed)?;
+        if command.has_large_output {
+            enlarge_pipe(&output);
+        }
         let finished = async {
             let mut output = BufReader::with_capacity(BUFFER_BYTES, output);
             let output = tokio::io::copy_buf(&mut output, streams.output);

@@ -72,7 +72,8 @@ impl Lifecycle {
         output: Output<'_>,
     ) -> Result<(i32, String)> {
         let command = self.agent().exec(&[&["sh", "-c", SCRIPT, "archive"], arguments].concat());
-        let (command, mut errors) = (Command { hook: Some("archive"), ..command }, Vec::new());
+        let command = Command { hook: Some("archive"), has_large_output: true, ..command };
+        let mut errors = Vec::new();
         let status =
             self.transport.run(&command, Streams { input, output, errors: &mut errors }).await?;
         Ok((status, last_lines(&errors)))

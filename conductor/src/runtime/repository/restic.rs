@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Seek, Write};
 use std::process::{Output as Finished, Stdio};
 
+use ancor_sites::transport::enlarge_pipe;
 use serde::Deserialize;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -123,6 +124,7 @@ impl Restic {
         let (Some(mut input), Some(mut errors)) = (child.stdin.take(), child.stderr.take()) else {
             unreachable!("both streams are piped")
         };
+        enlarge_pipe(&input);
         let mut stderr = Vec::new();
         let finish = async {
             let written = write(&mut input).await;
